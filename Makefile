@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+UV := $(BIN)/uv
+export PATH := $(BIN):$(PATH)
+# JAX and libtpu ask a cloud metadata address unless this is set.
+export TPU_SKIP_MDS_QUERY := 1
+
+.DEFAULT_GOAL := help
+.PHONY: help env env-dev constraints
+
+help: ## List the targets
+	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+env: .venv/.env ## Create .venv with the project, JAX and (on x86-64 Linux) libtpu
+env-dev: .venv/.env-dev
+
+$(UV): constraints/installer.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed, and this is %d.%d. Name another: make PYTHON=python3.12" % sys.version_info[:2])'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement constraints/installer.txt
+	@touch $@
+
+INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints/main.txt
+
+.venv/.env: $(UV) pyproject.toml constraints/main.txt
+	$(INSTALL) --editable '.[jax]' --group tpu
+	@touch $@
+
+.venv/.env-dev: .venv/.env
+	$(INSTALL) --editable '.[jax,operator]' --group dev
+	@touch $@
+
+constraints: $(UV) ## Pin what pyproject.toml asks for; UPGRADE=--upgrade moves the pins
+	$(UV) pip compile --quiet pyproject.toml --universal --python-version 3.11 --all-extras \
+	  --group dev --group tpu --no-header --no-annotate $(UPGRADE) --output-file constraints/main.txt

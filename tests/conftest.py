@@ -1,0 +1,25 @@
+"""Rules for every tier: no metadata queries, and no silent skips in CI."""
+
+import os
+
+import pytest
+
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+
+def _fail_a_skip_in_ci(report):
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"CI=true allows no skips. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_a_skip_in_ci((yield))
