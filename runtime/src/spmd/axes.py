@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 FILL = -1
+_SUGGESTIONS = 3
+# Suggested sizes are sought this far, so that a refusal is quick whatever the device count.
+_LARGEST_TRIED = 4096
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,27 @@ def decode_axes(text: str) -> tuple[Axis, ...]:
         ) from error
 
 
+def requested_axes(
+    axes: Mapping[str, int] | Sequence[Axis] | None, environ: Mapping[str, str]
+) -> tuple[Axis, ...]:
+    """The axes that `make_mesh` was given, or else the manifest's, or else the default."""
+    if axes is None:
+        return decode_axes(environ["SPMD_MESH"]) if environ.get("SPMD_MESH") else DEFAULT_AXES
+    if isinstance(axes, Mapping):
+        # NumPy's integers count as whole numbers too.
+        return tuple(Axis(name, getattr(n, "item", lambda n=n: n)()) for name, n in axes.items())
+    if not isinstance(axes, Sequence) or not all(isinstance(axis, Axis) for axis in axes):
+        raise TypeError(
+            f"the mesh axes are {axes!r}; use a dict like {{'data': -1, 'model': 2}}, "
+            "or a list of Axis"
+        )
+    return tuple(axes)
+
+
 def fit_axes(axes: Sequence[Axis], devices: int, slices: int = 1) -> tuple[FittedAxis, ...]:
     """Fill in the -1 and give each axis its slices. `devices` counts over all slices."""
     _check_entries(axes)
-    sizes = _sizes(axes, devices)
+    sizes = _sizes(axes, devices, slices)
     spans = _spans(axes, sizes, slices)
     return tuple(FittedAxis(axis.name, sizes[i], spans[i]) for i, axis in enumerate(axes))
 
@@ -80,16 +100,49 @@ def _check_entries(axes: Sequence[Axis]) -> None:
         raise ValueError(f"only one mesh axis may have size -1, but the mesh is {_describe(axes)}")
 
 
-def _sizes(axes: Sequence[Axis], devices: int) -> list[int]:
+def _sizes(axes: Sequence[Axis], devices: int, slices: int) -> list[int]:
     stated = math.prod(axis.size for axis in axes if axis.size != FILL)
     fills = any(axis.size == FILL for axis in axes)
     if devices % stated or (not fills and stated != devices):
         need = f"a multiple of {stated}" if fills else str(stated)
+        fitting = " or ".join(map(_describe, _nearest_that_fit(axes, devices, slices)))
         raise ValueError(
             f"mesh {_describe(axes)} needs {need} devices, but the job has {devices}; "
-            f"make the sizes multiply to {devices}"
+            f"make the sizes multiply to {devices}" + (f", as in {fitting}" if fitting else "")
         )
     return [devices // stated if axis.size == FILL else axis.size for axis in axes]
+
+
+def _nearest_that_fit(axes: Sequence[Axis], devices: int, slices: int) -> list[list[Axis]]:
+    """Meshes that fit, with the least changed first. One axis takes what the others leave."""
+    fills = [i for i, axis in enumerate(axes) if axis.size == FILL]
+    distances: dict[tuple[int, ...], float] = {}
+    for taker in fills or range(len(axes)):
+        for upwards in (False, True):
+            sizes, left = [0] * len(axes), devices
+            for i in reversed(range(len(axes))):
+                if i != taker:
+                    sizes[i] = _nearest_divisor(left, axes[i].size, upwards)
+                    left //= sizes[i]
+            sizes[taker] = left
+            try:
+                _spans(axes, sizes, slices)
+            except ValueError:
+                continue
+            stated = [(new, old.size) for new, old in zip(sizes, axes) if old.size != FILL]
+            distances[tuple(sizes)] = sum(abs(math.log2(a) - math.log2(b)) for a, b in stated)
+    nearest = sorted(distances, key=lambda sizes: round(distances[sizes], 6))[:_SUGGESTIONS]
+    return [[replace(axis, size=size) for axis, size in zip(axes, sizes)] for sizes in nearest]
+
+
+def _nearest_divisor(number: int, near: int, upwards: bool) -> int:
+    if number % near == 0:
+        return near
+    if near > number:
+        return number
+    if upwards:
+        return next((d for d in range(near, near + _LARGEST_TRIED) if number % d == 0), number)
+    return next(d for d in range(min(near, _LARGEST_TRIED), 0, -1) if number % d == 0)
 
 
 def _spans(axes: Sequence[Axis], sizes: Sequence[int], slices: int) -> list[int]:

@@ -1,0 +1,168 @@
+"""Decisions that several processes take together, over a key-value store.
+
+In a round, each member posts a value, the first member judges them all, and each reads the verdict.
+That is two small messages a member, and no accelerator is involved, so hosts that would have
+launched different programs get an error here and not a hang there.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import logging
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+from spmd.errors import DisagreementError, PeerError
+
+_log = logging.getLogger("spmd")
+
+# A wait has no deadline: one host may rightly spend an hour preparing data, and the framework's
+# heartbeats end the job if it dies. It is cut into pieces so that signals are handled.
+_POLL_SECONDS = 2.0
+_COMPLAIN_SECONDS = 60.0
+_NAMES_SHOWN = 4
+
+_rounds: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+
+
+class Store(Protocol):
+    """A key-value store that all processes of the job reach."""
+
+    def put(self, key: str, value: str) -> None: ...
+
+    def get(self, key: str, seconds: float) -> str | None:
+        """The key's value, or None if it has not appeared in that time."""
+
+    def folder(self, prefix: str) -> dict[str, str]:
+        """Every key under `prefix/`, with its value."""
+
+    def delete(self, prefix: str) -> None:
+        """Remove every key under `prefix/`."""
+
+
+class Gang:
+    """Some of a job's processes. All of them must hold the same rounds in the same order."""
+
+    def __init__(self, store: Store | None, process: int, members: Iterable[int]) -> None:
+        self.process = process
+        self.members = sorted(set(members))
+        self.host = f"process {process} on {socket.gethostname()}"
+        self._store = store
+        self._name = hashlib.sha256(repr(self.members).encode()).hexdigest()[:12]
+        self._rounds = _rounds[self._name]
+        self._last_round = -1
+
+    @property
+    def leads(self) -> bool:
+        return self.process == self.members[0]
+
+    def branch(self) -> Gang:
+        """The same members, with rounds that need not keep step with this gang's later ones."""
+        branch = Gang(self._store, self.process, self.members)
+        branch._name = f"{self._name}.{self._last_round}"
+        branch._rounds = itertools.count()
+        return branch
+
+    def agree(self, topic: str, settings: Mapping[str, object]) -> None:
+        """Raise DisagreementError on every member unless all hold the same settings."""
+        self.settle(topic, {name: str(value) for name, value in settings.items()}, require_same)
+
+    def settle(
+        self,
+        topic: str,
+        value: Any,
+        judge: Callable[[dict[str, Any]], Any],
+        failure: BaseException | None = None,
+    ) -> Any:
+        """What `judge` makes of every member's value, by host. Both must be fit for JSON.
+
+        If the judge raises DisagreementError, every member does. A member that has a `failure` in
+        place of a value raises it, and the others raise PeerError.
+        """
+        post = {"host": self.host, "topic": topic, "value": value}
+        if failure is not None:
+            post["failure"] = f"{type(failure).__name__}: {failure}"
+        verdict = self._hold_round(post, judge)
+        if failure is not None:
+            raise failure
+        if "failure" in verdict:
+            raise PeerError(verdict["failure"])
+        if "disagreement" in verdict:
+            raise DisagreementError(verdict["disagreement"])
+        return verdict["value"]
+
+    def _hold_round(
+        self, post: dict[str, Any], judge: Callable[[dict[str, Any]], Any]
+    ) -> dict[str, Any]:
+        store = self._store
+        if store is None or len(self.members) == 1:
+            return _verdict([post], judge)
+        self._last_round = next(self._rounds)
+        folder = f"spmd/{self._name}/{self._last_round}"
+        store.put(f"{folder}/posts/{self.process}", json.dumps(post))
+        if not self.leads:
+            return dict(json.loads(self._wait(store, folder, "verdict", post["topic"])))
+        while absent := self._absent(posts := _posts(store, folder)):
+            self._wait(store, folder, f"posts/{absent[-1]}", post["topic"])
+        verdict = _verdict([json.loads(posts[member]) for member in self.members], judge)
+        store.put(f"{folder}/verdict", json.dumps(verdict))
+        # A member that has posted in this round has read the last round's verdict.
+        store.delete(f"spmd/{self._name}/{self._last_round - 1}")
+        return verdict
+
+    def _wait(self, store: Store, folder: str, key: str, topic: str) -> str:
+        began = complained = time.monotonic()
+        while (value := store.get(f"{folder}/{key}", _POLL_SECONDS)) is None:
+            if time.monotonic() - complained < _COMPLAIN_SECONDS:
+                continue
+            complained = time.monotonic()
+            posts = _posts(store, folder)
+            if self.process == min(posts):
+                absent = name_some([f"process {member}" for member in self._absent(posts)])
+                _log.warning("waited %.0f s for %s to reach %s", complained - began, absent, topic)
+        return value
+
+    def _absent(self, posts: Mapping[int, str]) -> list[int]:
+        return [member for member in self.members if member not in posts]
+
+
+def _posts(store: Store, folder: str) -> dict[int, str]:
+    return {int(k.rpartition("/")[2]): v for k, v in store.folder(f"{folder}/posts").items()}
+
+
+def _verdict(posts: list[dict[str, Any]], judge: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+    for post in posts:
+        if "failure" in post:
+            return {"failure": f"{post['host']} failed at {post['topic']}: {post['failure']}"}
+    try:
+        require_same({post["host"]: {"what comes next": post["topic"]} for post in posts})
+        return {"value": judge({post["host"]: post["value"] for post in posts})}
+    except DisagreementError as error:
+        return {"disagreement": str(error)}
+
+
+def require_same(settings_by_host: Mapping[str, Mapping[str, str]]) -> None:
+    """Raise DisagreementError, saying who holds which value of each setting that differs."""
+    differences = []
+    for name in dict.fromkeys(name for held in settings_by_host.values() for name in held):
+        holders = defaultdict(list)
+        for host, held in settings_by_host.items():
+            holders[held.get(name, "nothing")].append(host)
+        if len(holders) > 1:
+            rarest_first = sorted(holders.items(), key=lambda entry: len(entry[1]))
+            camps = [f"{value} ({name_some(hosts)})" for value, hosts in rarest_first]
+            differences.append(f"{name}: {name_some(camps, ' against ')}")
+    if differences:
+        raise DisagreementError(
+            f"hosts disagree on {'; and on '.join(differences)}. Make it the same on every host"
+        )
+
+
+def name_some(names: list[str], separator: str = ", ") -> str:
+    more = len(names) - _NAMES_SHOWN
+    return separator.join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

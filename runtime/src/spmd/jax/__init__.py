@@ -1,0 +1,19 @@
+"""Start-up, meshes, feeding and checkpoints for a JAX program on many hosts."""
+
+from spmd.axes import Axis
+from spmd.errors import DisagreementError, PeerError, ReadError
+from spmd.jax._data import Loader, data_shard, feed
+from spmd.jax._mesh import make_mesh
+from spmd.jax._start import init
+
+__all__ = [
+    "Axis",
+    "DisagreementError",
+    "Loader",
+    "PeerError",
+    "ReadError",
+    "data_shard",
+    "feed",
+    "init",
+    "make_mesh",
+]

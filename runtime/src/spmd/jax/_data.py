@@ -1,0 +1,160 @@
+"""The core's feeding, with `jax.Array` as the global array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
+
+from spmd.jax._internals import gang_of
+from spmd.rows.feed import feed_batches
+from spmd.rows.loader import BaseLoader
+from spmd.rows.placing import Spec, Specs, Tiles
+from spmd.rows.shares import MeshMap, Shares
+from spmd.rows.source import Transform
+from spmd.steps import Step
+
+
+class Loader(BaseLoader):
+    """Yields `(step, data, mask)` as global arrays. Each host reads only its devices' rows.
+
+    The batch at a step is the same on any mesh and any number of hosts. Every process of the mesh
+    must make the Loader, and loop over it.
+
+    Args:
+      dataset: anything with `__len__` and `__getitem__`, or a dict of arrays.
+      batch_size: rows in the global batch.
+      batch_axes: the mesh axes that split the rows; by default the first.
+      specs: a `PartitionSpec`, or a nest of them like the batch's, to split other dimensions too.
+      epochs: None goes on for ever. With `shuffle`, each epoch has an order of its own.
+      remainder: "pad" fills an epoch's last batch with zeros, where `mask` is false; or "drop".
+      start_step: the first step to yield. Steps count from 0, across epochs.
+      transform: called as `transform(example, seed)`, with a seed for that example and epoch.
+      prefetch: batches to read and transfer ahead, on a thread. 0 reads in the caller's thread.
+      readers: threads that share each batch's reading. Above 1, the dataset must be thread-safe.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        mesh: Mesh,
+        batch_size: int,
+        *,
+        batch_axes: str | Sequence[str] | None = None,
+        specs: Any = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        epochs: int | None = 1,
+        remainder: str = "pad",
+        start_step: int = 0,
+        transform: Transform | None = None,
+        prefetch: int = 2,
+        readers: int = 1,
+    ) -> None:
+        super().__init__(
+            dataset,
+            _Backend(mesh),
+            batch_size=batch_size,
+            batch_axes=batch_axes,
+            specs=_by_path(specs),
+            shuffle=shuffle,
+            seed=seed,
+            epochs=epochs,
+            remainder=remainder,
+            start_step=start_step,
+            transform=transform,
+            prefetch=prefetch,
+            readers=readers,
+        )
+
+
+def data_shard(mesh: Mesh, batch_axes: str | Sequence[str] | None = None) -> tuple[int, int]:
+    """`(index, count)`: which part of the data this host must give to `feed`.
+
+    Hosts whose devices hold the same rows get the same index, and must read the same data.
+    """
+    index, count, _ = Shares(_map_of(mesh), batch_axes, jax.process_index()).data_shard()
+    return index, count
+
+
+def feed(
+    local_batches: Iterable[Any],
+    mesh: Mesh,
+    batch_axes: str | Sequence[str] | None = None,
+    *,
+    specs: Any = None,
+    batch_size: int | None = None,
+    start_step: int = 0,
+    prefetch: int = 2,
+) -> Generator[Step, None, None]:
+    """Turn each host's batches of its `data_shard` into `(step, data, mask)`, as a Loader yields.
+
+    It ends when every host has run out. Short and missing batches are padded to the size of the
+    largest first batch, or to a data shard's part of the global `batch_size`. `start_step` numbers
+    the first batch and skips none: the stream must already be at that position.
+    """
+    return feed_batches(
+        local_batches,
+        _Backend(mesh),
+        batch_axes=batch_axes,
+        specs=_by_path(specs),
+        batch_size=batch_size,
+        start_step=start_step,
+        prefetch=prefetch,
+    )
+
+
+class _Backend:
+    def __init__(self, mesh: Mesh) -> None:
+        self._jax_mesh = mesh
+        self.mesh = _map_of(mesh)
+        self.gang = gang_of(self.mesh.processes.ravel().tolist())
+
+    def assembler(self, name: str, shape: tuple[int, ...], spec: Spec) -> Callable[[Tiles], Any]:
+        entries = [axes[0] if len(axes) == 1 else axes or None for axes in spec]
+        sharding = NamedSharding(self._jax_mesh, PartitionSpec(*entries))
+
+        def assemble(tiles: Tiles) -> jax.Array:
+            def tile(index: Any) -> NDArray[Any]:
+                return _narrowed(name, tiles(index))
+
+            return jax.make_array_from_callback(shape, sharding, tile)
+
+        return assemble
+
+    def is_intact(self, array: jax.Array) -> bool:
+        return not array.is_deleted()
+
+
+def _narrowed(name: str, tile: NDArray[Any]) -> NDArray[Any]:
+    """JAX cuts 64-bit integers to 32 bits without a word, even those that do not fit."""
+    if tile.itemsize < 8 or tile.dtype.kind not in "iu":
+        return tile
+    narrow = tile.astype(jax.dtypes.canonicalize_dtype(tile.dtype), copy=False)
+    if narrow is not tile and (changed := narrow != tile).any():
+        raise ValueError(
+            f"{name} holds {tile[changed][0]}, which does not fit JAX's {narrow.dtype}; "
+            "set JAX_ENABLE_X64=1, or make the values smaller"
+        )
+    return narrow
+
+
+def _map_of(mesh: Mesh) -> MeshMap:
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh is {mesh!r}; use the result of make_mesh(), or a jax.sharding.Mesh")
+    processes = np.reshape([d.process_index for d in mesh.devices.flat], mesh.devices.shape)
+    return MeshMap(tuple(mesh.axis_names), np.asarray(mesh.device_ids), processes)
+
+
+def _by_path(specs: Any) -> Specs:
+    by_path = {}
+    for keys, spec in jax.tree_util.tree_leaves_with_path(specs):
+        if not isinstance(spec, PartitionSpec):
+            raise TypeError(f"specs holds {spec!r}; use a PartitionSpec, or a nest of them")
+        path = [getattr(key, "key", getattr(key, "idx", getattr(key, "name", key))) for key in keys]
+        by_path[tuple(path)] = tuple(spec)
+    return by_path

@@ -1,0 +1,69 @@
+"""Every use of JAX's private modules, so that a new JAX can break only this file."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax._src import cloud_tpu_init, distributed, xla_bridge
+from jax._src.lib import _jax
+
+from spmd.gang import Gang
+
+
+def backend_has_started() -> bool:
+    return bool(xla_bridge.backends_are_initialized())
+
+
+def will_use_tpu() -> bool:
+    """Known without starting the backend, which must wait for the rendezvous."""
+    platforms = jax.config.values["jax_platforms"] or "tpu"
+    return bool(cloud_tpu_init.running_in_cloud_tpu_vm) and "tpu" in platforms
+
+
+def has_preemption_service() -> bool:
+    return distributed.global_state.preemption_sync_manager is not None
+
+
+def keep_cpu_collectives_on_loopback() -> None:
+    """Gloo otherwise listens at whatever the host's name resolves to, or fails if nothing."""
+    module: Any = _jax
+    module.make_gloo_tcp_collectives = functools.partial(
+        module.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
+
+
+def gang_of(processes: Iterable[int]) -> Gang:
+    client, members = distributed.global_state.client, set(processes)
+    if client is None and len(members) > 1:
+        raise RuntimeError(
+            f"the devices belong to {len(members)} processes, which have not met; "
+            "call spmd.jax.init() before anything else uses JAX"
+        )
+    return Gang(client and _CoordinatorStore(client), jax.process_index(), members)
+
+
+class _CoordinatorStore:
+    """The key-value store of JAX's coordination service."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def put(self, key: str, value: str) -> None:
+        self._client.key_value_set(key, value)
+
+    def get(self, key: str, seconds: float) -> str | None:
+        try:
+            return str(self._client.blocking_key_value_get(key, int(seconds * 1000)))
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" in str(error):
+                return None
+            raise
+
+    def folder(self, prefix: str) -> dict[str, str]:
+        return dict(self._client.key_value_dir_get(prefix))
+
+    def delete(self, prefix: str) -> None:
+        self._client.key_value_delete(prefix)

@@ -1,0 +1,99 @@
+"""Joining the other processes of the job."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+import jax
+
+from spmd.jax import _internals
+from spmd.launch import Rendezvous, find_rendezvous
+
+# Holds "<pid> <seat>" once a process has joined, so that its children know that the seat is taken.
+_SEAT = "SPMD_SEAT"
+
+_done = False
+
+
+def init() -> None:
+    """Join the job's other processes, if there are any. Call it before anything else uses JAX.
+
+    It is safe to repeat, and to use before or after `jax.distributed.initialize()`.
+    """
+    global _done
+    if _done:
+        return
+    if not jax.distributed.is_initialized():
+        rendezvous = find_rendezvous(os.environ, on_tpu=_internals.will_use_tpu())
+        if rendezvous is not None and not _an_ancestor_has_joined(rendezvous):
+            _join(rendezvous)
+    _excuse_later_calls()
+    _done = True
+
+
+def _seat(rendezvous: Rendezvous) -> str:
+    return f"{rendezvous.process_id}@{rendezvous.coordinator}"
+
+
+def _an_ancestor_has_joined(rendezvous: Rendezvous) -> bool:
+    pid, _, seat = os.environ.get(_SEAT, "").partition(" ")
+    return seat == _seat(rendezvous) and pid != str(os.getpid())
+
+
+def _join(rendezvous: Rendezvous) -> None:
+    if _internals.backend_has_started():
+        raise RuntimeError(
+            f"this is one of {rendezvous.processes} processes, but JAX has already started alone: "
+            "something made an array or listed the devices, perhaps during an import. "
+            "Call spmd.jax.init() before that"
+        )
+    bind_address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
+    if rendezvous.is_loopback:
+        bind_address = bind_address or rendezvous.coordinator
+        _internals.keep_cpu_collectives_on_loopback()
+    jax.distributed.initialize(
+        coordinator_address=rendezvous.coordinator,
+        num_processes=rendezvous.processes,
+        process_id=rendezvous.process_id,
+        local_device_ids=rendezvous.local_devices,
+        coordinator_bind_address=bind_address,
+        # JAX's detectors ask the cloud's metadata server even when told not to.
+        cluster_detection_method="deactivate",
+    )
+    os.environ[_SEAT] = f"{os.getpid()} {_seat(rendezvous)}"
+    # JAX read this when it was imported, so now it reaches only children, such as a loader's
+    # workers. They must not claim the accelerator.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    _exit_at_once_on_exceptions()
+
+
+def _exit_at_once_on_exceptions() -> None:
+    """JAX's exit barrier would hold a failed process, and so all its peers, for five minutes."""
+    report, pid = sys.excepthook, os.getpid()
+
+    def report_and_exit(*exception: Any) -> None:
+        report(*exception)
+        if os.getpid() == pid and not (sys.flags.inspect or hasattr(sys, "ps1")):
+            try:
+                sys.stderr.flush()
+                sys.stdout.flush()
+            finally:
+                os._exit(130 if exception[0] is KeyboardInterrupt else 1)
+
+    sys.excepthook = report_and_exit
+
+
+def _excuse_later_calls() -> None:
+    """JAX raises on a second call, and on a bare call in a process that is alone."""
+    initialize = jax.distributed.initialize
+
+    @functools.wraps(initialize)
+    def unless_settled(*args: Any, **kwargs: Any) -> None:
+        names_a_job = args or kwargs.get("coordinator_address")
+        if names_a_job and not jax.distributed.is_initialized():
+            initialize(*args, **kwargs)
+
+    jax.distributed.initialize = unless_settled

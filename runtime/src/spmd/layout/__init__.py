@@ -1,0 +1,1 @@
+"""Which device goes where in a mesh."""

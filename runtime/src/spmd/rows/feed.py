@@ -1,0 +1,138 @@
+"""Global batches from a stream of batches on each host.
+
+Hosts hold one round a step, to learn whether any of them still has rows. Those that have run out
+feed padding until all have, so none is left alone in a collective and no row is dropped.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from spmd import steps
+from spmd.errors import ReadError
+from spmd.rows import checks
+from spmd.rows.local_batch import LocalBatch, from_batch
+from spmd.rows.placing import Backend, Placer, Specs
+from spmd.rows.prefetch import prefetched
+from spmd.rows.schedule import whole_number
+from spmd.rows.shares import Shares, nearest_multiples
+from spmd.steps import Step
+
+
+def feed_batches(
+    local_batches: Iterable[Any],
+    backend: Backend,
+    *,
+    batch_axes: str | Sequence[str] | None,
+    specs: Specs,
+    batch_size: int | None,
+    start_step: int,
+    prefetch: int,
+) -> Generator[Step, None, None]:
+    start = whole_number("start_step", start_step, 0)
+    batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+    placement = checks.placement_settings(backend.mesh, batch_axes, specs)
+    backend.gang.agree("a feed", {**placement, "batch size": batch_size, "start_step": start})
+    feed = _Feed(backend, Shares(backend.mesh, batch_axes, backend.gang.process), specs, batch_size)
+    # Each shard's stream is its own, so a position in them means nothing with another count.
+    order = {"data shards": feed.shards}
+    steps.announce(order, start)
+    fed = feed.steps(local_batches, start, whole_number("prefetch", prefetch, 0))
+    return steps.hand_over(fed, order, backend.gang)
+
+
+class _Feed:
+    def __init__(
+        self, backend: Backend, shares: Shares, specs: Specs, batch_size: int | None
+    ) -> None:
+        self._backend, self._shares, self._specs = backend, shares, specs
+        self._gang = backend.gang.branch()
+        self._shard, self.shards, self._blocks = shares.data_shard()
+        self._block_size = None if batch_size is None else shares.block_size(batch_size)
+
+    def steps(self, source: Iterable[Any], start: int, depth: int) -> Generator[Step, None, None]:
+        batches = self._read(source, start)
+        first, failure = _try_next(batches)
+        post = {"form": checks.form_post(first), "rows": first.rows if first else 0}
+        form, largest = self._gang.settle("a feed's first batch", post, _judge_first, failure)
+        if form is None:
+            return
+        size = self._block_size or self._block_size_for(largest)
+        form = checks.form_to_use(first, form)
+        placer = Placer(self._backend, self._shares, self._blocks, size, form, self._specs)
+        endless = itertools.chain(iter([first]), batches, itertools.repeat(None))
+        del first
+        placed = (
+            self._place(batch, step, placer, size * len(self._blocks))
+            for step, batch in enumerate(endless, start)
+        )
+        with closing(prefetched(placed, depth)) as ready:
+            for step in itertools.count(start):
+                item, failure = _try_next(ready)
+                data, rows, checksums = item or (None, 0, {})
+                topic = f"step {step} of a feed"
+                if not self._gang.settle(topic, [rows, checksums], _judge_step, failure):
+                    return
+                yield Step(step, data, placer.mask(rows))
+
+    def _read(self, source: Iterable[Any], step: int) -> Iterator[LocalBatch]:
+        try:
+            for value in source:
+                # A copy, because a stream may refill its buffer while a transfer still reads it.
+                batch = from_batch(value, copy=True)
+                if batch.rows:
+                    yield batch
+                    step += 1
+        except Exception as error:
+            raise ReadError(
+                f"{self._gang.host} could not read its batch for step {step}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def _block_size_for(self, rows: int) -> int:
+        blocks = len(self._blocks)
+        if rows % blocks:
+            raise ValueError(
+                f"a host's batch of {rows} rows does not split over its {blocks} positions of "
+                f"{' x '.join(self._shares.axes)}; use {nearest_multiples(rows, blocks)}, or give "
+                "feed() a global batch_size to pad to"
+            )
+        return rows // blocks
+
+    def _place(
+        self, batch: LocalBatch | None, step: int, placer: Placer, room: int
+    ) -> tuple[Any, int, dict[str, Any]]:
+        rows = batch.rows if batch else 0
+        if rows > room:
+            raise ValueError(
+                f"{self._gang.host} has {rows} rows for step {step}, but batches were fixed at "
+                f"{room} a data shard; give feed() a batch_size of {rows * self.shards} or more"
+            )
+        checksums = {}
+        if self._shares.shared:
+            checksums[f"data shard {self._shard} at step {step}"] = batch and batch.checksum()
+        return placer.data(batch, step), rows, checksums
+
+
+def _try_next(items: Iterator[Any]) -> tuple[Any, Exception | None]:
+    """An error is held back until the other hosts have been told, or they would wait for ever."""
+    try:
+        return next(items, None), None
+    except Exception as error:
+        return None, error
+
+
+def _judge_first(posts: dict[str, Any]) -> tuple[Any, int]:
+    form = checks.common_form({host: post["form"] for host, post in posts.items()})
+    return form, max(post["rows"] for post in posts.values())
+
+
+def _judge_step(posts: dict[str, Any]) -> bool:
+    checks.require_equal_copies(
+        {host: checksums for host, (_, checksums) in posts.items()},
+        "choose and seed each host's stream by data_shard(), not by its process index",
+    )
+    return any(rows for rows, _ in posts.values())

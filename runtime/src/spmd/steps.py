@@ -1,0 +1,75 @@
+"""The one place where a step is handed to the user's loop, and who gets to know.
+
+The loop passes only plain numbers between a Loader and a Checkpointer. This module is how the
+Checkpointer still learns which data a step came from, and gets to act during an evaluation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from spmd.gang import Gang
+
+# What must stay the same for step k to mean the same batch, by the names that users know.
+DataOrder = Mapping[str, Any]
+
+
+class Step(NamedTuple):
+    """A step's number, its batch as global arrays, and which rows hold real examples."""
+
+    step: int
+    data: Any
+    mask: Any
+
+
+class Watcher(Protocol):
+    def data_starts(self, order: DataOrder, step: int) -> None:
+        """Data is about to be fed from this step on."""
+
+    def before_step(self, gang: Gang) -> None:
+        """Every member of the gang is about to be handed the same step."""
+
+
+@dataclass(eq=False)
+class _Pass:
+    order: DataOrder
+    step: int | None = None
+
+
+watchers: list[Watcher] = []
+_passes: list[_Pass] = []  # Those under way, outermost first.
+_ended: list[_Pass] = []  # The last few, latest first.
+_ENDED_KEPT = 4
+
+
+def announce(order: DataOrder, start_step: int) -> None:
+    for watcher in watchers:
+        watcher.data_starts(order, start_step)
+
+
+def hand_over(
+    steps: Generator[Step, None, None], order: DataOrder, gang: Gang
+) -> Generator[Step, None, None]:
+    current = _Pass(order)
+    _passes.append(current)
+    try:
+        with closing(steps):
+            for step in steps:
+                for watcher in watchers:
+                    watcher.before_step(gang)
+                current.step = step.step
+                yield step
+    finally:
+        _passes.remove(current)
+        _ended[:] = [current, *_ended][:_ENDED_KEPT]
+
+
+def order_of(step: int) -> DataOrder | None:
+    """The order of the data that the loop took this step from, if it came through here."""
+    at_step = [candidate for candidate in (*_passes, *_ended) if candidate.step == step]
+    # A loop that looks a few batches ahead has been handed later steps than it has trained.
+    ahead = [candidate for candidate in _passes if (candidate.step or 0) > step]
+    return next((candidate.order for candidate in (*at_step, *ahead)), None)
