@@ -72,6 +72,9 @@ class Gang:
         """Raise DisagreementError on every member unless all hold the same settings."""
         self.settle(topic, {name: str(value) for name, value in settings.items()}, require_same)
 
+    def any(self, topic: str, fact: bool, failure: BaseException | None = None) -> bool:
+        return bool(self.settle(topic, fact, lambda facts: any(facts.values()), failure))
+
     def settle(
         self,
         topic: str,

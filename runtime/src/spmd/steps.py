@@ -6,10 +6,10 @@ Checkpointer still learns which data a step came from, and gets to act during an
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from spmd.gang import Gang
 
@@ -25,12 +25,11 @@ class Step(NamedTuple):
     mask: Any
 
 
-class Watcher(Protocol):
-    def data_starts(self, order: DataOrder, step: int) -> None:
-        """Data is about to be fed from this step on."""
-
-    def before_step(self, gang: Gang) -> None:
-        """Every member of the gang is about to be handed the same step."""
+class Watcher(NamedTuple):
+    # Data is about to be fed from this step on.
+    data_starts: Callable[[DataOrder, int], None]
+    # Every member of the gang is about to be handed the same step.
+    before_step: Callable[[Gang], None]
 
 
 @dataclass(eq=False)

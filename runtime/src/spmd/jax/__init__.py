@@ -2,16 +2,20 @@
 
 from spmd.axes import Axis
 from spmd.errors import DisagreementError, PeerError, ReadError
+from spmd.jax._checkpoints import Checkpointer
 from spmd.jax._data import Loader, data_shard, feed
 from spmd.jax._mesh import make_mesh
 from spmd.jax._start import init
+from spmd.jax._tpu import compile_only_devices
 
 __all__ = [
     "Axis",
+    "Checkpointer",
     "DisagreementError",
     "Loader",
     "PeerError",
     "ReadError",
+    "compile_only_devices",
     "data_shard",
     "feed",
     "init",

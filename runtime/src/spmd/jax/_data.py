@@ -116,7 +116,8 @@ class _Backend:
 
     def assembler(self, name: str, shape: tuple[int, ...], spec: Spec) -> Callable[[Tiles], Any]:
         entries = [axes[0] if len(axes) == 1 else axes or None for axes in spec]
-        sharding = NamedSharding(self._jax_mesh, PartitionSpec(*entries))
+        partition = PartitionSpec(*entries)  # type: ignore[no-untyped-call, unused-ignore]
+        sharding = NamedSharding(self._jax_mesh, partition)
 
         def assemble(tiles: Tiles) -> jax.Array:
             def tile(index: Any) -> NDArray[Any]:

@@ -8,19 +8,28 @@ from typing import Any
 
 import jax
 from jax._src import cloud_tpu_init, distributed, xla_bridge
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 from spmd.gang import Gang
+from spmd.launch import Rendezvous
 
 
 def backend_has_started() -> bool:
     return bool(xla_bridge.backends_are_initialized())
 
 
-def will_use_tpu() -> bool:
+def has_tpu() -> bool:
     """Known without starting the backend, which must wait for the rendezvous."""
-    platforms = jax.config.values["jax_platforms"] or "tpu"
-    return bool(cloud_tpu_init.running_in_cloud_tpu_vm) and "tpu" in platforms
+    return bool(cloud_tpu_init.running_in_cloud_tpu_vm)
+
+
+def will_use_tpu() -> bool:
+    return has_tpu() and "tpu" in (jax.config.values["jax_platforms"] or "tpu")
+
+
+def joined_rendezvous() -> Rendezvous:
+    state = distributed.global_state
+    return Rendezvous(str(state.coordinator_address), state.num_processes, state.process_id)
 
 
 def has_preemption_service() -> bool:

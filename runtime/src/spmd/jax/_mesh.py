@@ -45,7 +45,12 @@ def make_mesh(
     def jax_layout(members: list[int], sizes: list[int]) -> NDArray[np.int64]:
         index_of = {ordered[index]: index for index in members}
         by_id = sorted(index_of, key=lambda device: device.id)
-        mesh = mesh_utils.create_device_mesh(sizes, by_id, allow_split_physical_axes=True)
+        try:
+            mesh = mesh_utils.create_device_mesh(sizes, by_id, allow_split_physical_axes=True)
+        except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"JAX has no layout of {sizes} on these devices; leave out layout='jax'"
+            ) from error
         return np.reshape([index_of[device] for device in mesh.flat], sizes)
 
     indices = lay_out(_places(ordered), wanted, jax_layout if layout == "jax" else None)

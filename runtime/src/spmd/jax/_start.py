@@ -30,12 +30,16 @@ def init() -> None:
         rendezvous = find_rendezvous(os.environ, on_tpu=_internals.will_use_tpu())
         if rendezvous is not None and not _an_ancestor_has_joined(rendezvous):
             _join(rendezvous)
+    if jax.distributed.is_initialized():
+        _keep_children_out()
+        _exit_at_once_on_exceptions()
     _excuse_later_calls()
     _done = True
 
 
 def _seat(rendezvous: Rendezvous) -> str:
-    return f"{rendezvous.process_id}@{rendezvous.coordinator}"
+    # The script's own call may have chosen another port than `find_rendezvous` does.
+    return f"{rendezvous.process_id}/{rendezvous.processes}"
 
 
 def _an_ancestor_has_joined(rendezvous: Rendezvous) -> bool:
@@ -63,11 +67,13 @@ def _join(rendezvous: Rendezvous) -> None:
         # JAX's detectors ask the cloud's metadata server even when told not to.
         cluster_detection_method="deactivate",
     )
-    os.environ[_SEAT] = f"{os.getpid()} {_seat(rendezvous)}"
+
+
+def _keep_children_out() -> None:
+    os.environ[_SEAT] = f"{os.getpid()} {_seat(_internals.joined_rendezvous())}"
     # JAX read this when it was imported, so now it reaches only children, such as a loader's
     # workers. They must not claim the accelerator.
     os.environ["JAX_PLATFORMS"] = "cpu"
-    _exit_at_once_on_exceptions()
 
 
 def _exit_at_once_on_exceptions() -> None:

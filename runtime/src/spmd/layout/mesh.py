@@ -61,7 +61,7 @@ def _lay_out_slice(
     if box is None:
         # With no torus to follow, the fast links are those inside a host.
         return np.reshape(sorted(members, key=lambda index: places[index].process), sizes)
-    processes = np.reshape([places[index].process for index in box.flat], box.shape)
+    processes = np.reshape([places[index].process for index in box.ravel().tolist()], box.shape)
     wraps = wraparound(places[members[0]].kind, box.shape[:-1])
     return box.ravel()[lay_out_box(processes, wraps, sizes)]
 

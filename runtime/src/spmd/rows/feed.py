@@ -60,7 +60,7 @@ class _Feed:
         form, largest = self._gang.settle("a feed's first batch", post, _judge_first, failure)
         if form is None:
             return
-        size = self._block_size or self._block_size_for(largest)
+        size = self._block_size or self._block_size_for(largest, batches)
         form = checks.form_to_use(first, form)
         placer = Placer(self._backend, self._shares, self._blocks, size, form, self._specs)
         endless = itertools.chain(iter([first]), batches, itertools.repeat(None))
@@ -92,15 +92,20 @@ class _Feed:
                 f"{type(error).__name__}: {error}"
             ) from error
 
-    def _block_size_for(self, rows: int) -> int:
+    def _block_size_for(self, rows: int, rest: Iterator[LocalBatch]) -> int:
         blocks = len(self._blocks)
-        if rows % blocks:
+        # A first batch that is also every host's last is a short tail, not a chosen size.
+        if rows % blocks and self._any_host_has_more(rest):
             raise ValueError(
                 f"a host's batch of {rows} rows does not split over its {blocks} positions of "
                 f"{' x '.join(self._shares.axes)}; use {nearest_multiples(rows, blocks)}, or give "
                 "feed() a global batch_size to pad to"
             )
-        return rows // blocks
+        return -(-rows // blocks)
+
+    def _any_host_has_more(self, batches: Iterator[LocalBatch]) -> bool:
+        second, failure = _try_next(batches)
+        return self._gang.any("a feed's second batch", second is not None, failure)
 
     def _place(
         self, batch: LocalBatch | None, step: int, placer: Placer, room: int

@@ -104,5 +104,6 @@ def from_json(encoded: Any) -> Nesting:
         kind: Any = functools.reduce(getattr, name.split("."), sys.modules[module])
     except (KeyError, AttributeError):
         # The class was defined inside a function. Its fields are all that a step can depend on.
-        kind = namedtuple(name.rpartition(".")[2], keys)
+        make_class: Any = namedtuple
+        kind = make_class(name.rpartition(".")[2], keys)
     return Node(kind, tuple(keys), tuple(map(from_json, children)))

@@ -51,7 +51,7 @@ def _feistel(
     for row_key, column_key in keys.reshape(-1, 2):
         row = (row + _mix(column + row_key) % rows) % rows
         column = (column + _mix(row + column_key) % columns) % columns
-    return row * columns + column
+    return np.asarray(row * columns + column)
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

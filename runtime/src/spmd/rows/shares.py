@@ -77,7 +77,7 @@ class Shares:
 
 
 def rows_of(blocks: Sequence[int], block_size: int) -> NDArray[np.int64]:
-    return np.add.outer(np.array(blocks) * block_size, np.arange(block_size)).ravel()
+    return np.ravel(np.add.outer(np.array(blocks) * block_size, np.arange(block_size)))
 
 
 def nearest_multiples(size: int, divisor: int) -> str:

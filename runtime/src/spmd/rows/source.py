@@ -73,8 +73,6 @@ def _each(get: Callable[[int], Any], count: int) -> list[Any]:
     try:
         for place in range(count):
             values.append(get(place))
-            if values[-1] is None:
-                raise ValueError("the example is None; filter the dataset before it is indexed")
     except Exception as error:
         # This includes StopIteration and IndexError, which a loop would take for the end.
         raise BadExample(place) from error

@@ -1,0 +1,220 @@
+"""The rules of a Checkpointer. Every choice here comes out the same on all hosts."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import os
+import threading
+import time
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from spmd import steps
+from spmd.checkpoints.folder import require_shared
+from spmd.checkpoints.notice import Notice
+from spmd.gang import Gang
+from spmd.rows.schedule import whole_number
+from spmd.steps import DataOrder
+
+_log = logging.getLogger("spmd")
+
+# After an exception, a save under way gets this long. It never ends if a peer has died.
+_LAST_CHANCE_SECONDS = 10.0
+
+State = TypeVar("State")
+Self = TypeVar("Self", bound="BaseCheckpointer")
+
+
+class Storage(Protocol):
+    """A framework's checkpoints in one folder. All hosts make the same calls."""
+
+    folder: Any
+
+    def latest_step(self) -> int | None:
+        """The last one that was committed."""
+
+    def read_order(self, step: int) -> DataOrder | None: ...
+
+    def read(self, step: int, like: Any) -> Any: ...
+
+    def hold(self, state: Any) -> Any:
+        """A cheap handle on the state as it is now, in case it has to be saved later."""
+
+    def is_intact(self, held: Any) -> bool:
+        """False once the program has overwritten or freed what `hold` was given."""
+
+    def start_writing(self, step: int, held: Any, order: DataOrder | None) -> None: ...
+
+    def is_writing(self) -> bool: ...
+
+    def finish_writing(self) -> None:
+        """Wait for the commit, and release what the storage holds."""
+
+    def watch_for_sigterm(self) -> Notice: ...
+
+
+class _Unsaved(NamedTuple):
+    step: int
+    held: Any
+
+
+def checkpoint_directory(directory: str | os.PathLike[str] | None) -> str:
+    text = os.fspath(directory or os.environ.get("SPMD_CHECKPOINT_DIR", ""))
+    if not text:
+        raise ValueError(
+            "there is no checkpoint folder; set checkpointDir in the manifest, "
+            "or give Checkpointer a directory"
+        )
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def order_changes(saved: DataOrder, now: DataOrder) -> list[str]:
+    return [
+        f"{name} was {saved.get(name, 'not set')} and is now {now.get(name, 'not set')}"
+        for name in {**saved, **now}
+        if saved.get(name) != now.get(name)
+    ]
+
+
+class BaseCheckpointer:
+    """A framework's Checkpointer supplies the storage, and documents the arguments."""
+
+    def __init__(self, storage: Storage, gang: Gang, every: int) -> None:
+        self._storage, self._gang = storage, gang
+        self._every = whole_number("every", every, 1)
+        require_shared(storage.folder, gang)
+        latest = storage.latest_step()
+        gang.agree("a Checkpointer", {"every": every, "the latest checkpoint": latest})
+        self._saved = latest
+        self._given: int | None = None
+        self._unsaved: _Unsaved | None = None
+        self._order: DataOrder | None = None
+        self._order_is_binding = False
+        self._stopping = self._closed = False
+        self._thread = threading.current_thread()
+        self._notice = storage.watch_for_sigterm()
+        self._watcher = steps.Watcher(self._data_starts, self._before_step)
+        steps.watchers.append(self._watcher)
+
+    def restore(self, initial: State, *, allow_data_change: bool = False) -> tuple[State, int]:
+        """The latest state and the step after it, or `initial` and 0.
+
+        The state comes back laid out like `initial`, whatever mesh saved it. Data that then starts
+        from that step in another order than the checkpoint's is refused, unless it is allowed.
+        """
+        if self._saved is None:
+            return initial, 0
+        self._storage.finish_writing()
+        state = self._storage.read(self._saved, initial)
+        self._order = self._storage.read_order(self._saved)
+        self._order_is_binding = not allow_data_change
+        self._given = self._unsaved = None
+        return state, self._saved + 1
+
+    def save(self, step: int, state: Any) -> bool:
+        """Call it after every step. Returns whether a save was due, and has begun.
+
+        Once any host has had SIGTERM, it saves on all of them and raises `SystemExit(0)`.
+        """
+        step = whole_number("step", operator.index(step), 0)
+        self._require_later(step)
+        order = steps.order_of(step)
+        if order is not None:
+            self._require_same_order(order)
+            self._order, self._order_is_binding = order, False
+        self._given = step
+        if step != self._saved:
+            self._unsaved = _Unsaved(step, self._storage.hold(state))
+        due = self._unsaved is not None and (step + 1) % self._every == 0
+        self._stop_if_asked()
+        if due:
+            self._write()
+        return due
+
+    def close(self) -> None:
+        """Save the last step that `save` was given, and wait until it is committed."""
+        if self._closed:
+            return
+        try:
+            if self._unsaved is not None and not self._storage.is_intact(self._unsaved.held):
+                self._storage.finish_writing()
+                raise RuntimeError(
+                    f"the state of step {self._unsaved.step} was donated to a later step, so it "
+                    "cannot be saved; call save() after every step, before leaving the loop"
+                )
+            self._write()
+            self._storage.finish_writing()
+        finally:
+            self._let_go()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+            return
+        # The other hosts may be anywhere, so nothing that needs them may start.
+        self._let_go()
+        deadline = time.monotonic() + _LAST_CHANCE_SECONDS
+        while self._storage.is_writing() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def _let_go(self) -> None:
+        if not self._closed:
+            self._closed, self._unsaved = True, None
+            steps.watchers.remove(self._watcher)
+            self._notice.close()
+
+    def _write(self) -> None:
+        if self._unsaved is not None:
+            step, held = self._unsaved
+            self._gang.agree("a save", {"the step to save": step})
+            self._storage.start_writing(step, held, self._order)
+            self._saved, self._unsaved = step, None
+
+    def _stop_if_asked(self) -> None:
+        self._stopping = self._stopping or self._notice.has_come()
+        # A state that the loop has already donated is gone. The next save() brings a newer one.
+        if self._stopping and (not self._unsaved or self._storage.is_intact(self._unsaved.held)):
+            self.close()
+            if self._gang.leads:
+                saved = "nothing to save" if self._saved is None else f"step {self._saved} saved"
+                _log.warning("stopping on SIGTERM, with %s", saved)
+            raise SystemExit(0)
+
+    def _require_later(self, step: int) -> None:
+        if self._closed:
+            raise RuntimeError("this Checkpointer is closed; call save() inside its `with` block")
+        if self._given is not None:
+            if step < self._given:
+                raise ValueError(
+                    f"save() was given step {step} after step {self._given}; count steps across "
+                    "epochs, as a Loader with `epochs` does"
+                )
+        elif self._saved is not None and step <= self._saved:
+            raise ValueError(
+                f"save() was given step {step}, but {self._storage.folder} already holds step "
+                f"{self._saved}; pass the step from restore() as start_step, or use another folder"
+            )
+
+    def _require_same_order(self, order: DataOrder) -> None:
+        if (
+            self._order_is_binding
+            and self._order
+            and (changes := order_changes(self._order, order))
+        ):
+            raise ValueError(
+                f"resuming after step {self._saved} would repeat some rows and skip others: "
+                f"{'; '.join(changes)}. Change it back, or call restore(..., allow_data_change=True)"
+            )
+
+    def _data_starts(self, order: DataOrder, step: int) -> None:
+        # Data that starts elsewhere is for something else, such as evaluation.
+        if step - 1 == self._saved:
+            self._require_same_order(order)
+
+    def _before_step(self, gang: Gang) -> None:
+        # Only a point that all hosts pass, in the same order as their saves, can be a place to stop.
+        if gang.members == self._gang.members and threading.current_thread() is self._thread:
+            self._stop_if_asked()

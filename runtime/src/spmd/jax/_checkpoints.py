@@ -1,0 +1,42 @@
+"""The Checkpointer's public face. Orbax is imported only when one is made."""
+
+from __future__ import annotations
+
+import os
+
+import jax
+
+from spmd.checkpoints.checkpointer import BaseCheckpointer, checkpoint_directory
+from spmd.jax._internals import gang_of
+from spmd.rows.schedule import whole_number
+
+
+class Checkpointer(BaseCheckpointer):
+    """Saves in the background, resumes on any mesh, and stops all hosts together on SIGTERM.
+
+    Every process of the job must make it, and make the same calls. Leaving its `with` block
+    without an error saves the last step.
+
+    Args:
+      directory: a folder or bucket that all hosts share; by default the manifest's checkpointDir.
+      every: steps between saves. With 100, they follow steps 99, 199 and so on.
+      keep: how many checkpoints to keep; None keeps all.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        every: int = 100,
+        keep: int | None = 3,
+    ) -> None:
+        try:
+            from spmd.jax._orbax import OrbaxStorage
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                f"Checkpointer needs Orbax ({error}); run `pip install orbax-checkpoint`, "
+                "or add it to the image"
+            ) from error
+        keep = None if keep is None else whole_number("keep", keep, 1)
+        gang = gang_of(range(jax.process_count()))
+        super().__init__(OrbaxStorage(checkpoint_directory(directory), keep, gang), gang, every)

@@ -1,0 +1,23 @@
+import importlib.util
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("runtime", derandomize=True, database=None, deadline=None)
+settings.load_profile("runtime")
+
+
+@pytest.fixture(scope="session")
+def libtpu():
+    if importlib.util.find_spec("libtpu") is None:
+        pytest.skip("libtpu exists only for x86-64 Linux")
+
+
+@pytest.fixture
+def mesh():
+    """One device, in this process."""
+    import jax
+
+    from spmd.jax import make_mesh
+
+    return make_mesh({"data": 1, "model": 1}, devices=jax.devices()[:1])

@@ -1,0 +1,47 @@
+"""The examples, run as their docstrings say, with the meshes of their manifests."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from tests.runtime.launcher import ROOT, outputs, started
+
+
+def losses(output):
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) +loss (\S+)", output)}
+
+
+def test_the_language_model_learns_the_same_on_four_hosts_as_on_one_device():
+    spec = yaml.safe_load((ROOT / "examples/lm/job.yaml").read_text())["spec"]
+    command = [*spec["command"][1:], "--steps=12"]
+    [alone] = outputs(command, 1)
+    hosts = outputs(command, 4, devices=2, environment={"SPMD_MESH": json.dumps(spec["mesh"])})
+    assert losses(alone)[11] < losses(alone)[0] - 0.5
+    assert losses(hosts[0]) == pytest.approx(losses(alone), abs=1e-3)
+    assert "data=4 x model=2" in hosts[0]
+    assert "The model writes: " in hosts[0]
+    assert not any(map(losses, hosts[1:]))
+
+
+def test_the_resume_example_goes_on_with_fewer_hosts(tmp_path):
+    command = ["examples/resume/train.py", "--directory", tmp_path]
+    outputs([*command, "--epochs=1"], 2)
+    [output] = outputs([*command, "--epochs=2"], 1)
+    assert "steps already done: 32" in output
+    assert list(losses(output)) == [50]
+    assert int(re.search(r"(\d+) of 1001 held-out", output)[1]) > 700
+
+
+@pytest.mark.usefixtures("libtpu")
+def test_the_memory_example_tells_a_model_that_fits_from_one_that_does_not():
+    [output] = outputs(["examples/memory/plan.py", "v5p-128"], 1)
+    peak, limit = map(
+        float, re.search(r"peak of (\S+) GiB on each device, of (\S+)", output).groups()
+    )
+    weights_and_moments = 64 * 8 * 8192**2 * 12 / 64 / 2**30
+    assert weights_and_moments < peak < limit < 96
+    with started(["examples/memory/plan.py", "v5e-16"], 1) as [host]:
+        assert host.process.wait() == 1
+        assert "It does not fit" in host.output

@@ -1,0 +1,93 @@
+"""`init()` in real processes, with no operator and no start-up hook."""
+
+import pytest
+
+from tests.runtime.launcher import outputs, run, started
+
+START = ("-m", "tests.runtime.programs.starting")
+
+
+def slurm(process, count, port):
+    return {
+        "SLURM_JOB_ID": "77",
+        "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
+        "SLURM_STEP_NUM_TASKS": str(count),
+        "SLURM_PROCID": str(process),
+        "JAX_COORDINATOR_PORT": str(port),
+    }
+
+
+def tpu_vms(process, count, port):
+    return {
+        "TPU_WORKER_HOSTNAMES": ",".join(["127.0.0.1"] * count),
+        "TPU_WORKER_ID": str(process),
+        "JAX_COORDINATOR_PORT": str(port),
+    }
+
+
+@pytest.mark.parametrize("variables", [slurm, tpu_vms])
+def test_hosts_meet_under_other_launchers(variables):
+    hosts = run([*START, "init", "gather"], 2, devices=2, variables=variables)
+    assert hosts == [{"devices": 4, "ranks": [0, 1]}] * 2
+
+
+def test_a_process_alone_may_call_anything_in_any_order():
+    actions = ["touch", "init", "bare", "init", "gather"]
+    assert run([*START, *actions], 1, variables=lambda *_: {}) == [{"devices": 1, "ranks": [0]}]
+
+
+def test_init_may_follow_the_script_s_own_call():
+    hosts = run([*START, "own", "init", "gather", "worker"], 2)
+    assert [(host["ranks"], host["worker"]) for host in hosts] == [([0, 1], [1, "cpu"])] * 2
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    return run([*START, "accelerator", "gather", "init", "own", "bare", "sockets", "worker"], 2)
+
+
+def test_make_mesh_joins_the_job_and_later_calls_do_no_harm(hosts):
+    assert [host["ranks"] for host in hosts] == [[0, 1]] * 2
+
+
+def test_a_job_on_loopback_opens_no_other_address(hosts):
+    assert [host["addresses"] for host in hosts] == [["127.0.0.1"]] * 2
+
+
+def test_a_loader_s_worker_stays_on_cpu_and_out_of_the_job(hosts):
+    assert [host["worker"] for host in hosts] == [[1, "cpu"]] * 2
+
+
+def test_a_late_init_says_that_something_has_already_used_jax():
+    with started([*START, "touch", "init"], 1, environment={"SPMD_NUM_PROCESSES": "2"}) as [host]:
+        assert host.process.wait() == 1
+        assert "one of 2 processes, but JAX has already started alone" in host.output
+
+
+def test_a_host_that_raises_exits_with_1_while_its_peer_still_runs():
+    with started([*START, "init", "fail"], 2) as hosts:
+        assert hosts[1].process.wait() == 1
+        assert "ZeroDivisionError: only here" in hosts[1].output
+
+
+@pytest.mark.parametrize(
+    ("modules", "absent"),
+    [
+        ("spmd, spmd.axes", "numpy"),
+        (
+            "spmd.rows.loader, spmd.rows.feed, spmd.layout.mesh, spmd.checkpoints.checkpointer",
+            "jax",
+        ),
+        ("spmd.jax", "orbax"),
+    ],
+)
+def test_an_import_loads_only_what_it_needs(modules, absent):
+    [output] = outputs(["-c", f"import sys, {modules}; print({absent!r} in sys.modules)"], 1)
+    assert output.split()[-1] == "False"
+
+
+def test_a_checkpointer_without_orbax_says_what_to_install():
+    code = "import sys, spmd.jax; sys.modules['orbax'] = None; spmd.jax.Checkpointer('unused')"
+    with started(["-c", code], 1) as [host]:
+        assert host.process.wait() == 1
+        assert "run `pip install orbax-checkpoint`" in host.output
