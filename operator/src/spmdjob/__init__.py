@@ -1,0 +1,1 @@
+"""Run one JAX or PyTorch/XLA program on many hosts."""

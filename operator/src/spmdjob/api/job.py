@@ -1,0 +1,62 @@
+"""The SPMDJob resource as a whole."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import ConfigDict, model_validator
+
+from spmdjob.api.base import Json, Model
+from spmdjob.api.shape import MAX_HOST_NAME
+from spmdjob.api.spec import Spec
+from spmdjob.api.status import Status, Time
+
+# The job's name is also its Service's, which must be an RFC 1035 label.
+NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
+NAME_RULE = "use lower-case letters, digits and '-', start with a letter, and do not end with '-'"
+
+
+class Metadata(Model):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    namespace: str | None = None
+    uid: str | None = None
+    generation: int | None = None
+    resource_version: str | None = None
+    deletion_timestamp: Time | None = None
+
+
+class SPMDJob(Model):
+    """One JAX or PyTorch/XLA program, run on every host of one or more slices."""
+
+    api_version: Literal["spmdjob.dev/v1alpha1"]
+    kind: Literal["SPMDJob"]
+    metadata: Metadata
+    spec: Spec
+    status: Status | None = None
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @classmethod
+    def from_manifest(cls, manifest: Json) -> Self:
+        """Read what a user wrote. An unknown field is an error, and a status is dropped."""
+        return cls.model_validate({**manifest, "status": None}, by_name=False)
+
+    @classmethod
+    def from_server(cls, stored: Json) -> Self:
+        """Read a stored job. During an upgrade the CRD may know fields that this code does not."""
+        return cls.model_validate(stored, extra="ignore")
+
+    @model_validator(mode="after")
+    def _check_name(self) -> Self:
+        if not re.fullmatch(NAME_PATTERN, self.name):
+            raise ValueError(f"the name {self.name} cannot make legal host names; {NAME_RULE}")
+        longest = MAX_HOST_NAME - len(self.spec.shape.last_host.name(""))
+        if len(self.name) > longest:
+            raise ValueError(
+                f"the name has {len(self.name)} characters, too many for legal host names; "
+                f"a job of this size allows {longest}"
+            )
+        return self

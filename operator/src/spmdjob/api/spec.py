@@ -1,0 +1,159 @@
+"""What a user asks for. The docstrings here are what `kubectl explain` prints."""
+
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StrictBool, StrictInt, field_validator, model_validator
+
+from spmd.axes import DEFAULT_AXES, Axis, fit_axes
+from spmdjob.api.accelerators import CPU, TOPOLOGY_PATTERN, tpu_slice
+from spmdjob.api.base import Json, Model
+from spmdjob.api.shape import MAX_HOSTS, Shape
+
+MAX_AXES = 8
+RESERVED_PREFIX = "SPMD_"
+
+_HostCount = Annotated[StrictInt, Field(ge=1, le=MAX_HOSTS)]
+_Seconds = Annotated[StrictInt, Field(ge=1, le=2**31 - 1)]
+
+
+class MeshAxis(Model):
+    """One axis of the device mesh."""
+
+    name: str = Field(pattern="^[A-Za-z_][A-Za-z0-9_-]*$", max_length=63)
+    """The name that partition specs use for this axis."""
+    size: StrictInt = Field(ge=-1, le=2**31 - 1)
+    """Devices along this axis. One axis may have -1, to take all that the others leave."""
+    slices: _HostCount | None = None
+    """How many slices this axis spans. Unset, slices go to the outermost axes."""
+
+
+class EnvVar(Model):
+    """An environment variable, as in a container."""
+
+    name: str = Field(pattern="^[-._A-Za-z][-._A-Za-z0-9]*$", max_length=253)
+    """The variable's name. Names that start with SPMD_ are reserved."""
+    value: str | None = None
+    """The value. $(NAME) expands the job's variables and earlier entries; $$ is one $."""
+    value_from: Json | None = None
+    """Where to read the value, as in a container: secretKeyRef, configMapKeyRef, fieldRef."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name.startswith(RESERVED_PREFIX):
+            raise ValueError(f"{self.name} cannot be set: SPMD_ names are reserved; rename it")
+        if self.value and self.value_from is not None:
+            raise ValueError(f"{self.name} has both value and valueFrom; keep one")
+        return self
+
+
+class Restart(Model):
+    """What happens when a host fails. All hosts always restart together."""
+
+    max_restarts: StrictInt = Field(default=3, ge=0, le=2**31 - 1)
+    """Restarts in a row for the workload's own faults, stalls included. Reaching a step above the
+    job's highest so far starts the count again. Preemptions and lost nodes cost none."""
+    fatal_exit_codes: list[Annotated[StrictInt, Field(ge=1, le=255)]] = Field([], max_length=255)
+    """Exit codes that fail the job at once, with no restart."""
+    mode: Literal["InPlace", "Recreate"] = "InPlace"
+    """InPlace restarts the processes and keeps the pods. Recreate replaces every pod."""
+
+
+class Progress(Model):
+    """How to tell that the job is advancing, and what to do when it is not."""
+
+    step_pattern: str | None = Field(default=None, min_length=1, max_length=1024)
+    """A Python regular expression that finds the step in a line of output, in its first group.
+    Not needed with spmd's Loader, which reports its steps."""
+    timeout_seconds: _Seconds | None = None
+    """Restart a job that has made no progress for this long. Unset, a stall is only reported."""
+    first_step_timeout_seconds: _Seconds = 1800
+    """The allowance for start-up and compiling, until the step first advances in an attempt."""
+
+
+class Spec(Model):
+    """The program to run and the hardware to run it on."""
+
+    accelerator: str = Field(max_length=32)
+    """One slice: cpu, or a TPU name such as v3-8, v4-32, v5e-16 (or v5litepod-16), v5p-128,
+    v6e-256 or tpu7x-128."""
+    topology: str | None = Field(default=None, pattern=TOPOLOGY_PATTERN, max_length=16)
+    """A TPU shape other than the name's usual one, such as 4x4x16."""
+    slices: _HostCount = 1
+    """The number of slices. On TPU, more than one needs multi-host slices of v4 or later."""
+    hosts: _HostCount | None = None
+    """Hosts per slice, for cpu (default 1). On TPU it follows from the accelerator."""
+    devices_per_host: StrictInt | None = Field(default=None, ge=1, le=1024)
+    """Virtual devices per host, for cpu (default 1). On TPU it follows from the accelerator,
+    except that 4 makes v5e-8 or v6e-8 two hosts and not one."""
+    image: str = Field(pattern=r"^\S+$", max_length=1024)
+    """The image that every host runs. It needs python3, 3.9 or later, on its PATH."""
+    command: list[str] = Field(min_length=1)
+    """The program and its arguments. There is no shell. $(NAME) expands the job's variables, such
+    as $(SPMD_PROCESS_ID), and those in env; $$ is one $."""
+    env: list[EnvVar] = Field([], max_length=1024)
+    """Environment variables. A value here wins over an injected one."""
+    mesh: list[MeshAxis] = Field(
+        [MeshAxis(name=axis.name, size=axis.size) for axis in DEFAULT_AXES],
+        min_length=1,
+        max_length=MAX_AXES,
+    )
+    """The mesh's axes in order, least network-hungry first. The sizes multiply to the number of
+    devices in the job."""
+    checkpoint_dir: str | None = Field(default=None, min_length=1)
+    """A location that all hosts share, passed on as SPMD_CHECKPOINT_DIR."""
+    template: Json | None = None
+    """A pod template (metadata and spec) laid over the generated pod. The training container is
+    named main."""
+    restart: Restart = Restart()
+    """What happens when a host fails. All hosts always restart together."""
+    progress: Progress = Progress()
+    """How to tell that the job is advancing, and what to do when it is not."""
+    suspend: StrictBool = False
+    """True gives the hosts time to save, then removes the pods. False starts them again."""
+
+    @cached_property
+    def shape(self) -> Shape:
+        mesh = tuple(Axis(axis.name, axis.size, axis.slices) for axis in self.mesh)
+        if self.accelerator == CPU:
+            return Shape(self.slices, self.hosts or 1, self.devices_per_host or 1, mesh)
+        tpu = tpu_slice(self.accelerator, self.topology, self.devices_per_host)
+        return Shape(self.slices, tpu.hosts, tpu.devices_per_host, mesh, tpu)
+
+    @field_validator("env")
+    @classmethod
+    def _names_differ(cls, env: list[EnvVar]) -> list[EnvVar]:
+        names = [entry.name for entry in env]
+        if repeated := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"duplicate value for {', '.join(repeated)}; keep one")
+        return env
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        shape = self.shape
+        if shape.tpu is not None:
+            self._check_tpu(shape, joinable=shape.tpu.generation.multislice)
+        elif self.topology is not None:
+            raise ValueError("topology is for TPUs; with cpu, use hosts and devicesPerHost")
+        if shape.hosts > MAX_HOSTS:
+            raise ValueError(f"the job has {shape.hosts} hosts; the limit is {MAX_HOSTS}")
+        fit_axes(shape.mesh, shape.devices, shape.slices)
+        return self
+
+    def _check_tpu(self, shape: Shape, *, joinable: bool) -> None:
+        name = self.accelerator
+        if self.devices_per_host not in (None, shape.devices_per_host):
+            raise ValueError(
+                f"{name} has {shape.devices_per_host} devices per host, not "
+                f"{self.devices_per_host}; leave devicesPerHost out"
+            )
+        if self.hosts not in (None, shape.hosts_per_slice):
+            raise ValueError(
+                f"{name} has {shape.hosts_per_slice} hosts per slice, not {self.hosts}; "
+                "leave hosts out, and choose a larger accelerator or more slices"
+            )
+        if self.slices > 1 and not (joinable and shape.multi_host_tpu):
+            raise ValueError(
+                f"GKE cannot join {self.slices} slices of {name}: that needs multi-host slices of "
+                "v4 or later; use one larger slice"
+            )

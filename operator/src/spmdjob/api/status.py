@@ -1,0 +1,194 @@
+"""What has become of a job. It is also all that the operator remembers, so it has no row per host.
+
+The docstrings here are what `kubectl explain` prints.
+"""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
+
+from spmdjob.api.base import Model
+
+
+def parse_time(value: Any) -> Any:
+    return datetime.fromisoformat(value).timestamp() if isinstance(value, str) else value
+
+
+def format_time(seconds: float) -> str:
+    text = datetime.fromtimestamp(round(seconds, 3), UTC).isoformat(timespec="milliseconds")
+    return text.removesuffix("+00:00").removesuffix(".000") + "Z"
+
+
+# Seconds since the epoch in Python, RFC 3339 in JSON.
+Time = Annotated[
+    float,
+    BeforeValidator(parse_time),
+    PlainSerializer(format_time, when_used="json"),
+    WithJsonSchema({"type": "string", "format": "date-time"}),
+]
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+    @property
+    def final(self) -> bool:
+        return self in (Phase.SUCCEEDED, Phase.FAILED)
+
+
+class FailureKind(StrEnum):
+    WORKLOAD = "Workload"
+    STALL = "Stall"
+    INFRASTRUCTURE = "Infrastructure"
+
+
+class Activity(StrEnum):
+    QUEUED = "queued"
+    STARTING = "starting"
+    TRAINING = "training"
+    STALLED = "stalled"
+    RESTARTING = "restarting"
+    REDOING = "redoing"
+
+
+class Condition(Model):
+    """One aspect of the job's state."""
+
+    type: str
+    """Complete, Failed, Finished (either ending), Reconciling and Stalled (for kstatus, where
+    Stalled means failed), NoProgress, Straggler or HostsUnreachable."""
+    status: Literal["True", "False"]
+    """Whether it holds."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, in full."""
+    last_transition_time: Time
+    """When the status last changed."""
+
+
+class Failure(Model):
+    """Why an attempt ended."""
+
+    attempt: int
+    """The attempt that ended."""
+    kind: FailureKind
+    """Whose fault it was. Infrastructure is not charged to restart.maxRestarts."""
+    slice: int | None = None
+    """The slice of the host that failed first. Unset when no host is to blame."""
+    host: int | None = None
+    """That host's index in its slice."""
+    node: str | None = None
+    """That host's node."""
+    step: int | None = None
+    """The step that the job had reached."""
+    time: Time
+    """When it happened."""
+    reason: str
+    """What happened, in one word, such as Exception, ExitCode, Signal, OOMKilled or NodeLost."""
+    summary: str
+    """What happened, in one line."""
+    message: str = ""
+    """The exception, the stacks or the end of the output."""
+    exit_code: int | None = None
+    """The command's exit code; 128 + N for signal N."""
+    followers: int = 0
+    """How many other hosts failed after it."""
+
+
+class Stop(Model):
+    """The attempt is being stopped."""
+
+    since: Time
+    """When the stop began."""
+    kill_at: Time
+    """When processes that are still running are killed."""
+    cause: Failure | None = None
+    """The best explanation so far. Unset for a suspension."""
+
+
+class Recovery(Model):
+    """What the next restart depends on."""
+
+    highest_step: int | None = None
+    """The highest step of any attempt."""
+    advanced: bool = False
+    """Whether this attempt has passed the highest step of those before."""
+    restarts_in_a_row: int = 0
+    """Restarts charged since the highest step was reached."""
+    fruitless_attempts: int = 0
+    """Failed attempts in a row that did not pass the highest step. They set the back-off."""
+    not_before: Time | None = None
+    """The end of the back-off."""
+    replace_all: bool = False
+    """Whether every pod must be new for this attempt."""
+    replace_slices: list[int] = []
+    """Slices whose pods must be new for this attempt."""
+    avoided_nodes: list[str] = []
+    """Nodes that kept failing. New pods prefer others."""
+    stop: Stop | None = None
+    """Set while the attempt is being stopped."""
+
+
+class TimeSpent(Model):
+    """Where the wall time went, in seconds."""
+
+    queued: float = 0
+    """Waiting for nodes, or suspended."""
+    starting: float = 0
+    """From placement until the step first advanced."""
+    training: float = 0
+    """Making steps that no attempt had made before."""
+    stalled: float = 0
+    """Running without progress."""
+    restarting: float = 0
+    """From a failure until the step advanced again."""
+    redoing: float = 0
+    """Making steps again that were lost with an attempt."""
+    activity: Activity = Activity.QUEUED
+    """What the job has been doing since `until`."""
+    until: Time
+    """The moment up to which these figures count."""
+
+
+class Status(Model):
+    """What has become of the job."""
+
+    phase: Phase = Phase.PENDING
+    """Pending, Starting, Running, Restarting, Suspended, Succeeded or Failed."""
+    reason: str = ""
+    """Why the job is in this phase, in one word."""
+    message: str = ""
+    """Why the job is in this phase, in one line."""
+    attempt: int = 0
+    """The current attempt, from 0."""
+    restarts: int = 0
+    """All restarts that were the workload's fault."""
+    step: int | None = None
+    """The latest step, if the job reports steps."""
+    goodput: float | None = None
+    """The share of the time since placement, from 0 to 1, that went to new steps."""
+    failures: list[Failure] = []
+    """The last few failures, oldest first."""
+    conditions: list[Condition] = []
+    """For `kubectl wait` and other tools."""
+    observed_generation: int | None = None
+    """The generation of the spec that this status describes."""
+    completion_time: Time | None = None
+    """When the job succeeded or failed."""
+    time_spent: TimeSpent | None = None
+    """Where the wall time went, in seconds."""
+    recovery: Recovery = Recovery()
+    """The operator's notes for the next restart. Its fields may change between releases."""
+
+    def condition(self, kind: str) -> Condition | None:
+        """The condition of this type, if it holds."""
+        return next((c for c in self.conditions if c.type == kind and c.status == "True"), None)
