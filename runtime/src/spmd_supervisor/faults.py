@@ -1,0 +1,52 @@
+"""Puts the way that a command failed into a report's words. No I/O."""
+
+from __future__ import annotations
+
+import json
+import signal
+from dataclasses import replace
+
+from spmd_supervisor import wire
+from spmd_supervisor.output import last_lines
+from spmd_supervisor.wire import Fault
+
+
+def one_line(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= wire.MAX_LINE else line[: wire.MAX_LINE - 3] + "..."
+
+
+def shell_code(returned: int) -> int:
+    return 128 - returned if returned < 0 else returned
+
+
+def from_note(note: bytes) -> Fault | None:
+    try:
+        reason, time, exit_code, summary, detail = json.loads(note)
+        fault = Fault(
+            reason, time, exit_code, one_line(summary), last_lines(detail, wire.MAX_DETAIL)
+        )
+        return wire.decode(Fault, wire.encode(fault))
+    except (ValueError, TypeError, AttributeError):
+        return None
+
+
+def from_exit(returned: int, now: float, *, out_of_memory: bool, exception: Fault | None) -> Fault:
+    """`returned` is a non-zero exit code, or minus a signal."""
+    code = shell_code(returned)
+    if out_of_memory:
+        return Fault(wire.OOM_KILLED, now, code, "killed for using too much memory")
+    if returned < 0:
+        name = next((known.name for known in signal.Signals if known == -returned), -returned)
+        return Fault(wire.SIGNAL, now, code, f"killed by signal {name}")
+    # A wrapper may have got over an exception long ago.
+    if exception is not None and now - exception.time < 60:
+        return replace(exception, exit_code=code)
+    return Fault(wire.EXIT_CODE, now, code, f"exit code {code}")
+
+
+def cannot_run(program: str, error: OSError | ValueError, now: float) -> Fault:
+    if isinstance(error, FileNotFoundError):
+        fix = "check the first word of `command`, which no shell splits"
+        return Fault(wire.CANNOT_RUN, now, 127, one_line(f"{program!r} was not found; {fix}"))
+    return Fault(wire.CANNOT_RUN, now, 126, one_line(f"cannot run {program!r}: {error}"))

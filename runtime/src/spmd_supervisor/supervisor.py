@@ -1,0 +1,135 @@
+"""The supervisor's life: obey the newest order, one attempt at a time, until told to exit.
+
+Attempts only go up. An order for an older attempt is ignored, and an attempt that has been stopped
+never starts, so a late or repeated order, or a second operator's, can do no harm.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from spmd_supervisor import processes, wire
+from spmd_supervisor.attempt import Attempt
+from spmd_supervisor.launch import POD_UID_VARIABLE, SECRET_VARIABLE, Launch
+from spmd_supervisor.output import Output
+from spmd_supervisor.server import Server
+
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_NEVER_RAN = 128 + signal.SIGTERM
+
+
+class Supervisor:
+    def __init__(self, launch: Launch, command: Sequence[str]) -> None:
+        self._launch, self._command = launch, command
+        credentials = wire.Credentials(os.environ[SECRET_VARIABLE], os.environ[POD_UID_VARIABLE])
+        self._server = Server(credentials, self._obey, self._report)
+        self._output = Output()
+        self._attempt: Attempt | None = None
+        self._newest = wire.NO_ATTEMPT
+        self._next: wire.Order | None = None
+        self._terminating = False
+        self._leaving = False
+        self._wake = asyncio.Event()
+
+    async def run(self) -> int:
+        processes.adopt_orphans()
+        self._listen_to_signals()
+        await self._server.start(self._listener())
+        while not self._leaving:
+            await self._wake.wait()
+            self._wake.clear()
+            if self._next is not None and not self._leaving:
+                order, self._next = self._next, None
+                self._attempt = Attempt(
+                    order, self._launch, self._command, self._output, self._server.announce
+                )
+                self._server.announce()
+                await self._attempt.run()
+        deadline = time.monotonic() + 2
+        while not self._output.drained() and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        return self._attempt.exit_code if self._attempt else _NEVER_RAN
+
+    def _listener(self) -> socket.socket:
+        if self._launch.listen_fd is not None:
+            return socket.socket(fileno=self._launch.listen_fd)
+        if socket.has_dualstack_ipv6():
+            address = ("::", wire.PORT)
+            return socket.create_server(address, family=socket.AF_INET6, dualstack_ipv6=True)
+        return socket.create_server(("", wire.PORT))
+
+    def _listen_to_signals(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGCHLD, self._reap)
+        loop.add_signal_handler(signal.SIGTERM, self._terminate)
+        for number in _FORWARDED:
+            loop.add_signal_handler(number, self._forward, number)
+        if self._launch.local:
+            loop.add_reader(0, self._abandon)
+
+    def _report(self) -> wire.Report:
+        attempt = self._attempt
+        report = attempt.report if attempt else wire.Report()
+        if report.state == wire.IDLE and report.attempt < self._newest and self._next is None:
+            report = wire.Report(self._newest)  # Stopped before it could start.
+        return replace(report, terminating=self._terminating)
+
+    def _obey(self, order: wire.Order) -> None:
+        if order.attempt < self._newest:
+            return
+        attempt, is_new = self._attempt, order.attempt > self._newest
+        self._newest = order.attempt
+        if attempt is not None and attempt.number < order.attempt:
+            attempt.stop(0)  # This host was cut off when that attempt ended.
+        if order.action != wire.RUN:
+            self._next = None
+            if attempt is not None:
+                attempt.stop(order.grace_seconds)
+            self._leaving |= order.action == wire.EXIT
+            self._server.announce()
+        elif is_new or self._next is not None:
+            self._next = order
+        elif attempt is not None and attempt.number == order.attempt:
+            attempt.amend(order)
+        self._wake.set()
+
+    def _terminate(self) -> None:
+        # No deadline of our own: the kubelet has one, and the operator may send a shorter.
+        self._terminating = True
+        self._leave(math.inf)
+        self._server.announce()
+
+    def _abandon(self) -> None:
+        """Local mode's process has gone, perhaps by SIGKILL, and nobody else will end us."""
+        asyncio.get_running_loop().remove_reader(0)
+        self._leave(0)
+
+    def _leave(self, grace_seconds: float) -> None:
+        self._leaving = True
+        if self._attempt is not None:
+            self._attempt.stop(grace_seconds)
+        self._wake.set()
+
+    def _forward(self, number: int) -> None:
+        if self._attempt is not None:
+            self._attempt.forward(number)
+
+    def _reap(self) -> None:
+        if self._attempt is not None:
+            self._attempt.look()
+        else:
+            list(processes.reap())
+
+
+def main(launch: str, command: Sequence[str]) -> int:
+    async def run() -> int:
+        return await Supervisor(Launch.from_json(launch), command).run()
+
+    return asyncio.run(run())
