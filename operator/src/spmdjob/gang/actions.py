@@ -1,0 +1,117 @@
+"""What to do to the hosts, given a status. Only a status that has been stored may be acted on."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from spmd_supervisor import wire
+from spmd_supervisor.wire import Order
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import FIRST_HOST, HostId
+from spmdjob.api.status import Phase, Status
+from spmdjob.gang import barrier, variables
+from spmdjob.gang.running import stacks_request
+from spmdjob.gang.world import Host, Pod, World
+
+# Pods are made in batches, so that status stays current while a large job is being created.
+CREATE_BATCH = 256
+# A pod on a node that is merely cut off may still be running. It is given this long to come back.
+FORCE_DELETE_AFTER_SECONDS = 30
+# How long a finished job's pods have to end by themselves.
+_EXIT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Actions:
+    # For every supervisor, but those whose slice has an order of its own.
+    order: Order
+    slice_orders: Mapping[int, Order] = field(default_factory=dict)
+    create: tuple[HostId, ...] = ()
+    delete: tuple[Pod, ...] = ()
+    force_delete: tuple[Pod, ...] = ()
+    # Ended by the kubelet and kept, which frees their chips and keeps their logs.
+    expire: tuple[Pod, ...] = ()
+    # Nothing more will happen until someone changes the job.
+    at_rest: bool = False
+
+    @property
+    def touch_pods(self) -> bool:
+        return bool(self.create or self.delete or self.force_delete or self.expire)
+
+
+def actions_for(job: SPMDJob, status: Status, world: World) -> Actions:
+    if status.phase.final:
+        actions = _free_the_chips(status, world)
+    elif stop := status.recovery.stop:
+        grace = round(stop.kill_at - stop.since, 1)
+        actions = Actions(Order(status.attempt, wire.STOP, grace_seconds=grace))
+    elif status.phase is Phase.RUNNING:
+        actions = _run(job, status, world)
+    else:
+        actions = _prepare(status, world)
+    stuck = [host.pod for host in world.hosts.values() if _is_stuck(host, world.now)]
+    delete = [pod for pod in actions.delete if not pod.deleted]
+    return replace(actions, delete=tuple(delete), force_delete=tuple(stuck))
+
+
+def _is_stuck(host: Host, now: float) -> bool:
+    """Only a kubelet can confirm a deletion, so a pod on a dead node would stay for ever."""
+    since = host.node_unready_since
+    return host.pod.deleted and since is not None and now - since > FORCE_DELETE_AFTER_SECONDS
+
+
+def _prepare(status: Status, world: World) -> Actions:
+    order = Order(status.attempt - 1, wire.STOP)
+    if status.phase is Phase.SUSPENDED:
+        pods = tuple(host.pod for host in world.hosts.values())
+        return Actions(order, delete=pods, at_rest=not pods)
+    missing = () if barrier.backing_off(status, world) else world.missing()
+    return Actions(
+        order,
+        create=tuple(itertools.islice(missing, CREATE_BATCH)),
+        delete=tuple(barrier.pods_to_replace(status, world)),
+    )
+
+
+def _run(job: SPMDJob, status: Status, world: World) -> Actions:
+    def address_of(pod: Pod) -> dict[str, str]:
+        return {pod.id.dns_name(job.name): pod.address} if pod.address else {}
+
+    # A DNS cache may still hold the address that a replaced pod had.
+    replaced: dict[int, dict[str, str]] = {}
+    if world.shape.multi_host_tpu:
+        for host in world.hosts.values():
+            if host.pod.first_attempt > 0:
+                replaced.setdefault(host.pod.id.slice, {}).update(address_of(host.pod))
+    first = world.hosts.get(FIRST_HOST)
+    order = Order(
+        status.attempt,
+        wire.RUN,
+        coordinator=variables.coordinator(job.name, status.attempt),
+        addresses=address_of(first.pod) if first else {},
+        step_pattern=job.spec.progress.step_pattern or "",
+        stacks_request=stacks_request(status),
+    )
+    own = {i: replace(order, addresses=order.addresses | more) for i, more in replaced.items()}
+    return Actions(order, own)
+
+
+def _free_the_chips(status: Status, world: World) -> Actions:
+    holding = [host for host in world.hosts.values() if not host.pod.finished]
+    # A pod that never started has no logs to keep, and one on a lost node none to read.
+    useless = [
+        host.pod
+        for host in holding
+        if not (host.pod.running or host.pod.ending) or host.node_lost(world.now)
+    ]
+    # Held by a sidecar, or by a supervisor that cannot be reached.
+    overdue = world.now > (status.completion_time or 0) + _EXIT_SECONDS
+    expire = [
+        host.pod for host in holding if overdue and not (host.pod.expired or host.pod.deleted)
+    ]
+    return Actions(
+        Order(status.attempt, wire.EXIT),
+        delete=tuple(useless),
+        expire=tuple(expire),
+        at_rest=not holding,
+    )

@@ -1,0 +1,47 @@
+"""What is worth telling people about a change of status."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from spmdjob.api.status import Failure, Phase, Status
+from spmdjob.gang import cause, waiting
+from spmdjob.gang.conditions import WARNINGS
+from spmdjob.gang.running import COLLECTING
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+    # The traceback, output or stacks behind the message.
+    detail: str = ""
+
+
+def events_between(job_name: str, before: Status, after: Status) -> Iterator[Event]:
+    for failure in after.failures:
+        if _identity(failure) not in map(_identity, before.failures):
+            yield Event(failure.reason, cause.describe(failure, job_name), True, failure.message)
+    for node in after.recovery.avoided_nodes:
+        if node not in before.recovery.avoided_nodes:
+            message = f"node {node} failed first in two attempts in a row; new pods prefer others"
+            yield Event("NodeAvoided", message, warning=True)
+    for kind in WARNINGS:
+        old, new = before.condition(kind), after.condition(kind)
+        if new and new.reason != COLLECTING and (old is None or old.reason != new.reason):
+            message, _, detail = new.message.partition("\n\n")
+            yield Event(kind, message, True, detail)
+
+    entered = after.phase is not before.phase
+    if after.phase is Phase.RUNNING:
+        if entered and before.phase is not Phase.RESTARTING:
+            yield Event("Started", after.message)
+    elif after.phase.final or after.phase is Phase.SUSPENDED:
+        if entered:
+            yield Event(after.phase, after.message, warning=after.phase is Phase.FAILED)
+    elif after.reason != before.reason and after.reason not in (*waiting.ROUTINE, "Stopping"):
+        yield Event(after.reason, after.message, warning=True)
+
+
+def _identity(failure: Failure) -> tuple[int, str]:
+    return failure.attempt, failure.kind

@@ -1,0 +1,121 @@
+"""Reads a pod, as the API server gives it, into the few facts that decisions need."""
+
+import re
+
+from spmd_supervisor.__main__ import TOO_OLD
+from spmdjob.api.base import Json
+from spmdjob.api.shape import HostId
+from spmdjob.api.status import FailureKind, parse_time
+from spmdjob.gang.manifests import (
+    FIRST_ATTEMPT_ANNOTATION,
+    HOST_LABEL,
+    PYTHON,
+    SLICE_LABEL,
+)
+from spmdjob.gang.template import MAIN
+from spmdjob.gang.world import Pod, Trouble
+
+NO_PYTHON = "NoPython"
+TERMINATED = "Terminated"
+EXPIRED_DEADLINE = 1
+
+_WORKLOAD = FailureKind.WORKLOAD
+_IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+_MERE_WAITS = {"ContainerCreating", "PodInitializing"}
+_DISRUPTIONS = {
+    "PreemptionByScheduler": ("Preempted", "preempted by a pod of higher priority"),
+    "EvictionByEvictionAPI": ("Evicted", "evicted, as when a node is drained"),
+    "DeletionByTaintManager": ("Evicted", "evicted by a taint on its node"),
+    "DeletionByPodGC": ("NodeLost", "its node no longer exists"),
+    "TerminationByKubelet": ("Evicted", "ended by its node, which is shutting down or is short"),
+}
+# The kubelet's words for an eviction that the pod's own memory or disk use brought about.
+_OWN_USE = re.compile(r"exceed|has larger consumption|exceeds its request")
+
+
+def read_pod(manifest: Json) -> Pod:
+    """Raises KeyError or ValueError if the pod lacks the operator's labels."""
+    metadata, spec, status = manifest["metadata"], manifest["spec"], manifest.get("status", {})
+    labels = metadata["labels"]
+    conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
+    # By name: an injected sidecar may come first.
+    main: Json = next((c for c in status.get("containerStatuses", []) if c["name"] == MAIN), {})
+    containers = [*status.get("initContainerStatuses", []), *([main] if main else [])]
+    finished = status.get("phase") in ("Succeeded", "Failed")
+    ending = _ending(status, main, finished=finished)
+    own_fault = ending is not None and ending.reason == "Evicted" and ending.kind is _WORKLOAD
+    return Pod(
+        id=HostId(int(labels[SLICE_LABEL]), int(labels[HOST_LABEL])),
+        uid=metadata["uid"],
+        first_attempt=int(metadata.get("annotations", {}).get(FIRST_ATTEMPT_ANNOTATION, 0)),
+        created=parse_time(metadata["creationTimestamp"]),
+        node=spec.get("nodeName"),
+        address=status.get("podIP"),
+        running="running" in main.get("state", {}) and not finished,
+        finished=finished,
+        deleted="deletionTimestamp" in metadata,
+        expired=spec.get("activeDeadlineSeconds") == EXPIRED_DEADLINE,
+        grace_seconds=metadata.get(
+            "deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", 30)
+        ),
+        obstacle=_obstacle(conditions.get("PodScheduled", {}), containers),
+        disruption=None if own_fault else _disruption(conditions.get("DisruptionTarget", {})),
+        ending=ending,
+    )
+
+
+def _obstacle(scheduled: Json, containers: list[Json]) -> Trouble | None:
+    if scheduled.get("status") == "False":
+        return Trouble("Unschedulable", f"cannot be scheduled: {scheduled.get('message', '')}")
+    for container in containers:
+        waiting = container.get("state", {}).get("waiting", {})
+        reason, message = waiting.get("reason"), waiting.get("message", "")
+        if reason in _IMAGE_REASONS:
+            return Trouble("ImagePull", f"cannot pull the image {container['image']}: {message}")
+        if reason and reason not in _MERE_WAITS:
+            return Trouble(reason, f"cannot start its container {container['name']}: {message}")
+    return None
+
+
+def _disruption(condition: Json) -> Trouble | None:
+    if condition.get("status") != "True":
+        return None
+    given = condition.get("reason", "")
+    reason, summary = _DISRUPTIONS.get(given, ("Evicted", f"evicted ({given})"))
+    time = parse_time(condition.get("lastTransitionTime"))
+    return Trouble(reason, summary, condition.get("message", ""), time=time)
+
+
+def _ending(status: Json, main: Json, *, finished: bool) -> Trouble | None:
+    reason, message = status.get("reason"), status.get("message", "")
+    if finished and reason:
+        own = reason == "DeadlineExceeded" or (reason == "Evicted" and _OWN_USE.search(message))
+        kind = _WORKLOAD if own else FailureKind.INFRASTRUCTURE
+        return Trouble(reason, f"ended by its node: {message}", message, kind)
+    if ended := main.get("state", {}).get("terminated"):
+        return _container_ending(ended, MAIN, main.get("image", ""))
+    if not finished:
+        return None
+    for container in status.get("initContainerStatuses", []):
+        ended = container.get("state", {}).get("terminated", {})
+        if ended.get("exitCode"):
+            return _container_ending(ended, container["name"], container.get("image", ""))
+    return Trouble(TERMINATED, "its pod ended")
+
+
+def _container_ending(ended: Json, name: str, image: str) -> Trouble:
+    code, given, detail = ended.get("exitCode", 0), ended.get("reason"), ended.get("message", "")
+    kind = _WORKLOAD
+    if given == "StartError" and name == MAIN and f'"{PYTHON}"' in detail:
+        reason = NO_PYTHON
+        summary = f"the image {image} has no {PYTHON} on its PATH; use one with Python 3.9 or later"
+    elif code == TOO_OLD and "needs Python" in detail:
+        reason, summary = NO_PYTHON, detail
+    elif given == "OOMKilled":
+        reason, summary = given, f"its container {name} was killed for using too much memory"
+    elif given in ("ContainerStatusUnknown", "Unknown") or (name == MAIN and code in (0, 143)):
+        # The node was restarted, or the supervisor had SIGTERM: it exits for nothing else.
+        reason, summary, kind = TERMINATED, "its container was ended", FailureKind.INFRASTRUCTURE
+    else:
+        reason, summary = "ContainerExited", f"its container {name} exited with code {code}"
+    return Trouble(reason, summary, detail, kind, parse_time(ended.get("finishedAt")), code or None)

@@ -1,0 +1,109 @@
+"""What a failure costs, and what the next attempt needs, or that there is none."""
+
+from spmd_supervisor import wire
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.status import Failure, FailureKind, Phase, Status
+from spmdjob.gang import cause
+from spmdjob.gang.cause import Rank
+from spmdjob.gang.conditions import in_phase, with_recovery
+from spmdjob.gang.world import World
+
+FAILURES_KEPT = 5
+_MAX_BACKOFF_SECONDS = 60
+# An attempt this long was not a crash loop, even in a job that reports no steps.
+_LONG_ATTEMPT_SECONDS = 600
+# After this many fruitless attempts in a row, new processes are not enough, and pods are replaced.
+_ESCALATE_AFTER = 2
+_MAX_AVOIDED_NODES = 16
+_REFUND_SECONDS = 90
+# The failures that losing a host can bring about. An exception of the script's own is not one.
+_REFUNDABLE = (cause.PEER_LOST, wire.SIGNAL, wire.EXIT_CODE, "ContainerExited")
+
+
+def is_out_of_restarts(job: SPMDJob, status: Status, failure: Failure) -> bool:
+    charged = failure.kind is not FailureKind.INFRASTRUCTURE
+    return charged and status.recovery.restarts_in_a_row >= job.spec.restart.max_restarts
+
+
+def conclude(job: SPMDJob, status: Status, world: World, failure: Failure) -> Status:
+    """Record the attempt's one failure. This and the next attempt's number are a single write."""
+    if cause.rank(failure, job.spec.restart) is Rank.PLATFORM:
+        status = refund(status, failure)
+    previous = status.failures[-1] if status.failures else None
+    status = status.model_copy(update={"failures": [*status.failures, failure][-FAILURES_KEPT:]})
+    status = with_recovery(status, stop=None)
+    described = cause.describe(failure, job.name)
+
+    if cause.rank(failure, job.spec.restart) is Rank.FATAL:
+        listed = failure.exit_code in job.spec.restart.fatal_exit_codes
+        return in_phase(
+            status, Phase.FAILED, "FatalExitCode" if listed else failure.reason, described
+        )
+    if is_out_of_restarts(job, status, failure):
+        count = status.recovery.restarts_in_a_row
+        tried = f"; gave up after {count} restart{'s' * (count != 1)}" if count else ""
+        return in_phase(status, Phase.FAILED, "MaxRestartsReached", described + tried)
+
+    if failure.kind is not FailureKind.INFRASTRUCTURE:
+        status = _charge(status, +1)
+    planned = _plan(job, status, world, failure, previous)
+    return in_phase(planned, Phase.RESTARTING, failure.reason, described)
+
+
+def next_attempt(status: Status) -> Status:
+    status = status.model_copy(update={"attempt": status.attempt + 1})
+    return with_recovery(status, stop=None, advanced=False)
+
+
+def refund(status: Status, notice: Failure) -> Status:
+    """Word of a preemption may come after the failure that it caused has been charged."""
+    if not status.failures or status.recovery.advanced:
+        return status
+    *earlier, last = status.failures
+    if last.kind is not FailureKind.WORKLOAD or last.reason not in _REFUNDABLE:
+        return status
+    if notice.time - last.time > _REFUND_SECONDS:
+        return status
+    corrected = notice.model_copy(update={"attempt": last.attempt, "step": last.step})
+    return _charge(status.model_copy(update={"failures": [*earlier, corrected]}), -1)
+
+
+def _charge(status: Status, amount: int) -> Status:
+    status = status.model_copy(update={"restarts": status.restarts + amount})
+    return with_recovery(status, restarts_in_a_row=status.recovery.restarts_in_a_row + amount)
+
+
+def _plan(
+    job: SPMDJob, status: Status, world: World, failure: Failure, previous: Failure | None
+) -> Status:
+    recovery = status.recovery
+    ran = max((r.running_seconds for r in world.reports(status.attempt).values()), default=0)
+    fruitful = recovery.advanced or ran > _LONG_ATTEMPT_SECONDS
+    fruitless = 0 if fruitful else recovery.fruitless_attempts + 1
+    backoff = min(2 ** min(fruitless - 2, 10), _MAX_BACKOFF_SECONDS) if fruitless > 1 else 0
+
+    # What an attempt that never ran was to replace is still to be replaced.
+    everything = recovery.replace_all or job.spec.restart.mode == "Recreate"
+    slices = set(recovery.replace_slices)
+    if world.shape.multi_host_tpu:
+        # GKE recreates a multi-host pool whole when it loses a node.
+        slices |= {i.slice for i, host in world.hosts.items() if host.node_lost(world.now)}
+        if failure.reason == cause.NODE_LOST and failure.slice is not None:
+            slices.add(failure.slice)
+
+    avoided = recovery.avoided_nodes
+    if fruitless >= _ESCALATE_AFTER:
+        if failure.kind is not FailureKind.INFRASTRUCTURE:
+            everything |= failure.slice is None
+            slices |= {failure.slice} if failure.slice is not None else set()
+        if failure.node and previous and previous.node == failure.node:
+            avoided = list(dict.fromkeys([*avoided, failure.node]))[-_MAX_AVOIDED_NODES:]
+
+    return with_recovery(
+        next_attempt(status),
+        fruitless_attempts=fruitless,
+        not_before=world.now + backoff if backoff else None,
+        replace_all=everything,
+        replace_slices=[] if everything else sorted(slices),
+        avoided_nodes=avoided,
+    )

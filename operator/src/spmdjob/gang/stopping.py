@@ -1,0 +1,97 @@
+"""Ending an attempt: stop every host, and only then settle the cause."""
+
+from spmd_supervisor import wire
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.status import Failure, Phase, Status, Stop
+from spmdjob.gang import cause, restarts
+from spmdjob.gang.cause import Rank
+from spmdjob.gang.conditions import in_phase, with_recovery
+from spmdjob.gang.world import Host, World
+
+# How long after the kill a host may take to confirm it. A host that does not loses its pod.
+PATIENCE_SECONDS = 30
+
+
+def begin_stop(status: Status, world: World, failure: Failure | None) -> Status:
+    """With no failure, this is a suspension."""
+    if failure is None:
+        grace = max((host.pod.grace_seconds for host in world.hosts.values()), default=0)
+    else:
+        grace = _time_to_save(world)
+    return with_recovery(
+        status, stop=Stop(since=world.now, kill_at=world.now + grace, cause=failure)
+    )
+
+
+def _time_to_save(world: World) -> float:
+    """In a planned stop all hosts get as long as the one that is leaving. After a crash, none."""
+    hosts = world.hosts.values()
+    if len(hosts) < world.shape.hosts or any(host.node_lost(world.now) for host in hosts):
+        return 0
+    return min((host.pod.grace_seconds for host in hosts if _is_leaving(host)), default=0)
+
+
+def _is_leaving(host: Host) -> bool:
+    signalled = host.report is not None and host.report.terminating
+    return signalled or host.pod.deleted or host.pod.disruption is not None
+
+
+def continue_stop(job: SPMDJob, status: Status, stop: Stop, world: World) -> Status:
+    late = [
+        i for i, host in world.hosts.items() if not _has_stopped(host, status.attempt, world.now)
+    ]
+    settled = not late or world.now > stop.kill_at + PATIENCE_SECONDS
+    # A deletion's grace period may be shorter than the pod's own, and be heard of after the signal.
+    leaving = [host.pod.grace_seconds for host in world.hosts.values() if host.pod.deleted]
+    kill_at = min(stop.kill_at, stop.since + min(leaving, default=stop.kill_at))
+
+    if stop.cause is None:
+        if settled:
+            return restarts.next_attempt(status)
+        status = with_recovery(status, stop=stop.model_copy(update={"kill_at": kill_at}))
+        return in_phase(status, Phase.SUSPENDED, "Stopping", "giving the hosts time to save")
+
+    found = list(cause.evidence(status, world))
+    if settled:
+        silent = [i for i in late if not world.hosts[i].connected]
+        found += [cause.to_failure(cause.UNRESPONSIVE, i, status, world) for i in silent]
+    failure = _best(job, status, world, stop.cause, found)
+    fatal = cause.rank(failure, job.spec.restart) is Rank.FATAL
+    # A restart need not wait for word of a preemption, which can refund it. An ending must.
+    final = restarts.is_out_of_restarts(job, status, failure) and not fatal
+    if settled and not (final and world.now < stop.since + world.evidence_seconds):
+        return restarts.conclude(job, status, world, failure)
+
+    status = with_recovery(status, stop=Stop(since=stop.since, kill_at=kill_at, cause=failure))
+    message = f"stopping all hosts: {cause.describe(failure, job.name)}"
+    return in_phase(status, Phase.RESTARTING, "Stopping", message)
+
+
+def _has_stopped(host: Host, attempt: int, now: float) -> bool:
+    pod, report = host.pod, host.report
+    if pod.finished or host.node_lost(now):
+        return True
+    # A SIGTERM that nothing explains yet: the kubelet gives its reason when the pod has ended.
+    if report is not None and report.terminating and not pod.deleted and pod.disruption is None:
+        return False
+    idle = report is not None and report.state == wire.IDLE and report.attempt >= attempt
+    return idle or not pod.running
+
+
+def _best(
+    job: SPMDJob, status: Status, world: World, stored: Failure, found: list[Failure]
+) -> Failure:
+    """The stored cause outlives its pod. While the pod lasts, what it says now is more exact."""
+    policy, culprit = job.spec.restart, cause.blamed(stored)
+    if culprit and culprit in world.hosts and cause.rank(stored, policy) is not Rank.STALL:
+        own = cause.first_cause((f for f in found if cause.blamed(f) == culprit), policy)
+        # Only the pod's own ending can overrule platform evidence, as when the kubelet's SIGTERM
+        # turns out to be for its disk use. A lesser account of it means a report is yet to come.
+        overrules = world.hosts[culprit].pod.finished
+        if own and (overrules or cause.rank(own, policy) <= cause.rank(stored, policy)):
+            kept = {"time": stored.time, "followers": stored.followers}
+            stored = own.model_copy(update=kept)
+    failure = cause.first_cause([stored, *found], policy) or stored
+    if cause.rank(failure, policy) is Rank.FOLLOWER:
+        return cause.first_cause([failure, *cause.early_exits(status, world)], policy) or failure
+    return failure

@@ -1,0 +1,106 @@
+"""All that `decide` may know beyond the job. In local mode, a supervisor stands for a pod."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from spmd_supervisor.wire import Report
+from spmdjob.api.shape import HostId, Shape
+from spmdjob.api.status import FailureKind
+
+# A node that the cache has not heard of may simply be newer than the cache.
+_NEW_POD_SECONDS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble:
+    """Something that Kubernetes says about a pod."""
+
+    reason: str
+    summary: str
+    detail: str = ""
+    kind: FailureKind = FailureKind.INFRASTRUCTURE
+    time: float | None = None
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    id: HostId
+    uid: str
+    first_attempt: int
+    created: float
+    node: str | None = None
+    address: str | None = None
+    # The supervisor has been started, and has not ended.
+    running: bool = False
+    # Every container has ended, so the pod holds no chips.
+    finished: bool = False
+    deleted: bool = False
+    # It has been given a deadline that has passed, so the kubelet is ending it.
+    expired: bool = False
+    grace_seconds: float = 30
+    # Why it is not running yet, where that is more than a matter of time.
+    obstacle: Trouble | None = None
+    # The platform's notice that it is taking the pod away.
+    disruption: Trouble | None = None
+    ending: Trouble | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    pod: Pod
+    # The last one heard, even if the supervisor has been silent since.
+    report: Report | None = None
+    connected: bool = False
+    silent_since: float | None = None
+    link_error: str = ""
+    # Minus infinity for a node that no longer exists.
+    node_unready_since: float | None = None
+
+    def report_of(self, attempt: int) -> Report | None:
+        return self.report if self.report and self.report.attempt == attempt else None
+
+    def silent_for(self, now: float) -> float:
+        return 0 if self.silent_since is None else now - self.silent_since
+
+    def node_lost(self, now: float) -> bool:
+        """It takes two witnesses: a kubelet can fail while the training on its node goes on."""
+        if self.node_unready_since is None or self.connected:
+            return False
+        return self.report is not None or now - self.pod.created > _NEW_POD_SECONDS
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The last attempt to create something failed."""
+
+    message: str
+    permanent: bool = False
+
+
+@dataclass(frozen=True)
+class World:
+    now: float
+    shape: Shape
+    hosts: Mapping[HostId, Host] = field(default_factory=dict)
+    refusal: Refusal | None = None
+    # How long to wait for word of a preemption before failing a job for good.
+    evidence_seconds: float = 3
+
+    def reports(self, attempt: int) -> dict[HostId, Report]:
+        heard = ((host_id, host.report_of(attempt)) for host_id, host in self.hosts.items())
+        return {host_id: report for host_id, report in heard if report is not None}
+
+    def missing(self) -> Iterable[HostId]:
+        if len(self.hosts) == self.shape.hosts:
+            return ()
+        return (host_id for host_id in self.shape.host_ids() if host_id not in self.hosts)
+
+
+def name_hosts(job_name: str, hosts: Iterable[HostId]) -> str:
+    """The first few by name and the rest as a count, so that a message stays short at any size."""
+    ordered = sorted(hosts)
+    names = [host.name(job_name) for host in ordered[:3]]
+    if len(ordered) > len(names):
+        names.append(f"{len(ordered) - len(names)} more")
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
