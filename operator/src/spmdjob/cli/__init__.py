@@ -1,0 +1,1 @@
+"""The `spmdjob` command. Each verb has a file, imported only when it is used."""

@@ -1,0 +1,10 @@
+"""The command's exit codes."""
+
+SUCCEEDED = 0
+WORKLOAD_FAILED = 1
+INVALID = 2
+INTERRUPTED = 130
+
+
+class Invalid(Exception):
+    """The manifest or the command line is wrong. The message says what, where, and the fix."""

@@ -1,0 +1,1 @@
+"""Carries decisions out on this machine, with a supervisor process in place of each pod."""

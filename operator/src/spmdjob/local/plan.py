@@ -1,0 +1,82 @@
+"""What a job becomes on one machine: its shape and each host's environment. No I/O."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from spmd.axes import FILL, Axis, fit_axes
+from spmd_supervisor.launch import Launch
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import HostId, Shape
+from spmdjob.gang import manifests, template, variables
+
+_MOST_HOSTS = 32
+_BYTES_PER_HOST = 2**30
+# What would make a process look for a TPU. These are dropped even from the manifest's env.
+_FOREIGN = ("TPU_", "MEGASCALE_", "PJRT_DEVICE", "JAX_PLATFORM")
+# What the caller may have from some other job.
+_STALE = ("SPMD_", "JAX_COORDINATOR_", "JAX_LOCAL_DEVICE_IDS", "JAX_NUM_CPU_DEVICES")
+
+
+class CannotRunLocally(ValueError):
+    pass
+
+
+def most_hosts(memory_bytes: int) -> int:
+    """A process that has loaded a framework and compiled something takes about a gigabyte."""
+    return max(4, min(_MOST_HOSTS, memory_bytes // _BYTES_PER_HOST))
+
+
+def local_shape(shape: Shape, *, hosts: int | None, slices: int | None, limit: int) -> Shape:
+    """The same hosts with virtual CPU devices, or as many as were asked for."""
+    local = replace(
+        shape,
+        tpu=None,
+        hosts_per_slice=hosts or shape.hosts_per_slice,
+        slices=slices or shape.slices,
+    )
+    if local.hosts > limit:
+        fix = "--hosts 2" if 2 * local.slices <= limit else "--hosts 2 --slices 2"
+        raise CannotRunLocally(
+            f"the job has {local.hosts} hosts, and this machine can run {limit}; "
+            f"shrink it with {fix} (--hosts counts within a slice)"
+        )
+    try:
+        fit_axes(local.mesh, local.devices, local.slices)
+    except ValueError:
+        return replace(local, mesh=_refit(local.mesh, local.devices))
+    return local
+
+
+def _refit(mesh: tuple[Axis, ...], devices: int) -> tuple[Axis, ...]:
+    """Keep every axis, and as much of the inner ones as fits, since models constrain those most."""
+    filling = next((axis for axis in mesh if axis.size == FILL), mesh[0])
+    sizes = {}
+    for axis in reversed(mesh):
+        if axis is not filling:
+            sizes[axis.name] = math.gcd(axis.size, devices)
+            devices //= sizes[axis.name]
+    return tuple(Axis(axis.name, sizes.get(axis.name, devices)) for axis in mesh)
+
+
+def host_setup(
+    job: SPMDJob, shape: Shape, host: HostId, caller: Mapping[str, str]
+) -> tuple[Launch, dict[str, str]]:
+    """What the pod's spec and the kubelet would give the supervisor."""
+    injected = variables.job_variables(job, shape, host)
+    injected |= variables.hardware_variables(job.name, shape, host)
+    env = {k: v for k, v in caller.items() if not k.startswith(_FOREIGN + _STALE)} | injected
+    declared = [e for e in template.declared_env(job.spec) if not e.name.startswith(_FOREIGN)]
+    for entry in declared:
+        if entry.value_from is None:
+            env[entry.name] = entry.value or ""
+        elif entry.name not in caller and not _is_optional(entry.value_from):
+            raise CannotRunLocally(
+                f"{entry.name} takes its value from the cluster; "
+                f"to run here, set it yourself: export {entry.name}=..."
+            )
+    return manifests.launch(shape.devices_per_host, list(injected), declared), env
+
+
+def _is_optional(source: Mapping[str, object]) -> bool:
+    return any(isinstance(ref, dict) and ref.get("optional") for ref in source.values())
