@@ -1,0 +1,1 @@
+"""Carries decisions out on Kubernetes. It holds no policy."""

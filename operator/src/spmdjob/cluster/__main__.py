@@ -1,0 +1,89 @@
+"""The operator's process. The chart gives it its settings."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+
+from kubernetes.aio.client.configuration import Configuration
+from kubernetes.aio.config.config_exception import ConfigException
+from kubernetes.aio.config.incluster_config import load_incluster_config
+
+from spmdjob.cluster.api import Api
+from spmdjob.cluster.leader import Leader
+from spmdjob.cluster.lease import Lease, LeaseLost
+from spmdjob.cluster.probes import serve_probes
+from spmdjob.gang.manifests import Installer
+
+_log = logging.getLogger("spmdjob.cluster")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m spmdjob.cluster", description=__doc__)
+    parser.add_argument("--namespace", required=True, help="where the Lease and the key are kept")
+    parser.add_argument("--name", required=True, help="the Lease's name; the key's is NAME-key")
+    parser.add_argument("--image", required=True, help="the image that supplies the supervisor")
+    parser.add_argument("--image-pull-policy", default="IfNotPresent")
+    parser.add_argument("--log-level", default="INFO")
+    options = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("spmdjob").setLevel(options.log_level)
+
+    configuration = Configuration()
+    try:
+        load_incluster_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
+    except ConfigException as error:
+        parser.exit(2, f"The operator runs in a pod, as the Helm chart installs it: {error}\n")
+    return asyncio.run(_operate(configuration, options))
+
+
+async def _operate(configuration: Configuration, options: argparse.Namespace) -> int:
+    stop = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    installer = Installer(options.image, options.image_pull_policy)
+    leader: Leader | None = None
+    async with (
+        contextlib.aclosing(Api(configuration)) as api,
+        # With connections of its own, so that a renewal never queues behind a large job's pods.
+        contextlib.aclosing(Api(configuration)) as lease_api,
+        contextlib.AsyncExitStack() as stack,
+    ):
+        lease = Lease(lease_api, options.namespace, options.name, socket.gethostname())
+        probes = serve_probes(
+            ready=lambda: leader.unready() if leader else [lease.problem],
+            live=lambda: leader.dead() if leader else [],
+        )
+        await stack.enter_async_context(probes)
+        _log.info("waiting for the Lease")
+        acquiring = asyncio.create_task(lease.acquire())
+        stopping = asyncio.create_task(stop.wait())
+        await asyncio.wait([acquiring, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if not acquiring.done():
+            return 0
+        acquiring.result()
+        _log.info("leading")
+        leader = Leader(api, installer, options.namespace, f"{options.name}-key")
+        keeping = asyncio.create_task(lease.keep())
+        keeping.add_done_callback(_exit_unless_cancelled)
+        try:
+            await leader.run(stop)
+        finally:
+            keeping.cancel()
+            await lease.release()
+    return 0
+
+
+def _exit_unless_cancelled(keeping: asyncio.Task[None]) -> None:
+    # At once, with no clean-up: another replica may be about to act.
+    if not keeping.cancelled():
+        error = keeping.exception()
+        _log.error("exiting: %s", error, exc_info=None if isinstance(error, LeaseLost) else error)
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

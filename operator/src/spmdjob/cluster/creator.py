@@ -1,0 +1,105 @@
+"""Creates one job's pods, and first the objects that they need."""
+
+import asyncio
+import time
+from collections.abc import Collection, Sequence
+
+from spmdjob.api.base import Json
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import HostId
+from spmdjob.cluster.api import Api, ApiError, core_path
+from spmdjob.gang import manifests
+from spmdjob.gang.world import Refusal
+
+AT_A_TIME = 16
+_RETRY_SECONDS = 3
+# How long a created pod may take to reach the operator's copy before it is created again.
+_ARRIVAL_SECONDS = 10
+
+
+class _Refused(Exception):
+    def __init__(self, message: str, *, permanent: bool = False) -> None:
+        self.refusal = Refusal(message, permanent)
+
+
+class Creator:
+    def __init__(self, api: Api, installer: manifests.Installer, secret: str) -> None:
+        self._api, self._installer, self._secret = api, installer, secret
+        self._ensured: set[tuple[int, int | None]] = set()
+        self._awaited: dict[HostId, float] = {}
+        self._retry_at = 0.0
+        self.refusal: Refusal | None = None
+
+    @property
+    def awaits_pods(self) -> bool:
+        return bool(self._awaited)
+
+    def saw(self, hosts: Collection[HostId], *, complete: bool) -> None:
+        now = time.monotonic()
+        self._awaited = {h: t for h, t in self._awaited.items() if h not in hosts and t > now}
+        if complete:
+            self.refusal = None
+
+    def due(self, wanted: Sequence[HostId]) -> tuple[HostId, ...]:
+        if time.monotonic() < self._retry_at:
+            return ()
+        return tuple(host for host in wanted if host not in self._awaited)
+
+    async def create(self, job: SPMDJob, hosts: Sequence[HostId]) -> None:
+        try:
+            await self._ensure(job, None)
+            for start in range(0, len(hosts), AT_A_TIME):
+                wave = hosts[start : start + AT_A_TIME]
+                for slice_id in sorted({host.slice for host in wave}):
+                    await self._ensure(job, slice_id)
+                outcomes = await asyncio.gather(
+                    *(self._create_pod(job, host) for host in wave), return_exceptions=True
+                )
+                for outcome in outcomes:
+                    if outcome is not None:
+                        raise outcome
+        except _Refused as refused:
+            self.refusal, self._retry_at = refused.refusal, time.monotonic() + _RETRY_SECONDS
+        else:
+            self.refusal = None
+
+    async def _ensure(self, job: SPMDJob, slice_id: int | None) -> None:
+        """The job's own objects, or a slice's. Once an attempt, in case one has been deleted."""
+        attempt = job.status.attempt if job.status else 0
+        if (attempt, slice_id) in self._ensured:
+            return
+        if slice_id is None:
+            self._ensured.clear()
+            await self._create(job, manifests.service(job), check_owner=True)
+            await self._create(job, manifests.secret(job, self._secret))
+        else:
+            for manifest in manifests.slice_objects(job, slice_id):
+                await self._create(job, manifest)
+        self._ensured.add((attempt, slice_id))
+
+    async def _create_pod(self, job: SPMDJob, host: HostId) -> None:
+        await self._create(job, manifests.pod(job, host, self._installer), check_owner=True)
+        self._awaited[host] = time.monotonic() + _ARRIVAL_SECONDS
+
+    async def _create(self, job: SPMDJob, manifest: Json, *, check_owner: bool = False) -> None:
+        kind, name = manifest["kind"], manifest["metadata"]["name"]
+        path = core_path(job.metadata.namespace or "", f"{kind.lower()}s")
+        try:
+            # Strict, or the server would drop a misspelt field of the template in silence.
+            await self._api.request("POST", path, manifest, query={"fieldValidation": "Strict"})
+        except ApiError as error:
+            if error.status == 0:
+                raise
+            if error.status != 409:
+                invalid = error.status == 422 or "cannot be handled as" in str(error)
+                raise _Refused(f"{kind} {name} was refused: {error}", permanent=invalid) from error
+            if check_owner and not await self._is_ours(job, f"{path}/{name}"):
+                raise _Refused(
+                    f"a {kind} named {name} exists that is not this job's; waiting for it to go. "
+                    "Delete it, or give the job another name"
+                ) from error
+
+    async def _is_ours(self, job: SPMDJob, path: str) -> bool:
+        existing = await self._api.get(path) or {"metadata": {}}
+        labels = existing["metadata"].get("labels", {})
+        return bool(labels.get(manifests.JOB_UID_LABEL) == job.metadata.uid)

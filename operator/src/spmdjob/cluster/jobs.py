@@ -1,0 +1,149 @@
+"""A task for each job that is not at rest, so that one job's trouble never holds up another."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from spmdjob.api.job import SPMDJob
+from spmdjob.cluster.api import ALL_JOBS, ApiError, job_path
+from spmdjob.cluster.controller import Context, Controller, Outdated
+
+_log = logging.getLogger(__name__)
+_RELIST_SECONDS = 15
+_MAX_BACKOFF_SECONDS = 8
+_MIN_PAUSE_SECONDS = 0.01
+
+_Key = tuple[str, str]
+
+
+class _Task:
+    def __init__(self, context: Context, key: _Key) -> None:
+        self._context, self._key = context, key
+        self._controller: Controller | None = None
+        self._wake = asyncio.Event()
+        self._must_read = True
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def saw_version(self, version: str | None) -> None:
+        if self._controller is None or version != self._controller.job.metadata.resource_version:
+            self._must_read = True
+            self.wake()
+
+    async def run(self) -> None:
+        failures = 0
+        try:
+            while True:
+                self._wake.clear()
+                started = time.process_time()
+                try:
+                    if await self._pass() and not self._must_read:
+                        return
+                    failures = 0
+                except Outdated:
+                    self.saw_version(None)
+                except Exception as error:
+                    expected = isinstance(error, ApiError)
+                    _log.warning("%s/%s: %s", *self._key, error, exc_info=not expected)
+                    await asyncio.sleep(min(0.25 * 2**failures, _MAX_BACKOFF_SECONDS))
+                    failures = min(failures + 1, 10)
+                    self.saw_version(None)
+                # As long as the pass took, so that a huge or noisy job leaves time for the others.
+                await asyncio.sleep(max(_MIN_PAUSE_SECONDS, min(time.process_time() - started, 1)))
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(
+                        self._controller.look_seconds if self._controller else 1
+                    ):
+                        await self._wake.wait()
+        finally:
+            self._hold(None)
+
+    async def _pass(self) -> bool:
+        if self._must_read:
+            self._must_read = False
+            stored = await self._context.api.get(job_path(*self._key))
+            gone = stored is None or "deletionTimestamp" in stored["metadata"]
+            self._hold(SPMDJob.from_server(stored) if stored and not gone else None)
+        return self._controller is None or await self._controller.reconcile()
+
+    def _hold(self, job: SPMDJob | None) -> None:
+        held = self._controller
+        if held and job and held.job.metadata.uid == job.metadata.uid:
+            held.job = job
+            return
+        if held:
+            held.close()
+        self._controller = Controller(self._context, job, self.wake) if job else None
+
+
+class Jobs:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._tasks: dict[_Key, tuple[_Task, asyncio.Task[None]]] = {}
+        self._versions: dict[_Key, str] = {}
+        self._watch_behind_since: float | None = None
+        self.problem: str | None = "SPMDJobs have not been listed yet"
+
+    @property
+    def watch_behind_seconds(self) -> float:
+        """How long ago a list first found a change of which the watch has said nothing since."""
+        since = self._watch_behind_since
+        return 0 if since is None else time.monotonic() - since
+
+    def watched(self, namespace: str, name: str, version: str | None) -> None:
+        """The version is None for a deletion."""
+        self._watch_behind_since = None
+        self._saw((namespace, name), version)
+
+    def pods_changed(self, namespace: str, name: str) -> None:
+        if running := self._tasks.get((namespace, name)):
+            running[0].wake()
+
+    async def keep_listing(self) -> None:
+        """kopf's watch can lose a deletion, or go silent for a minute."""
+        while True:
+            try:
+                await self._list()
+                self.problem = None
+            except ApiError as error:
+                self.problem = f"cannot list SPMDJobs: {error}"
+                _log.warning("%s", self.problem)
+            await asyncio.sleep(2 if self.problem else _RELIST_SECONDS)
+
+    async def close(self) -> None:
+        tasks = [task for _, task in self._tasks.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _list(self) -> None:
+        known = dict(self._versions)
+        listed: dict[_Key, str | None] = dict.fromkeys(known)
+        async for page in self._context.api.pages(ALL_JOBS, {}, metadata_only=True):
+            for metadata in (item["metadata"] for item in page["items"] or []):
+                listed[metadata["namespace"], metadata["name"]] = metadata["resourceVersion"]
+        for key, version in listed.items():
+            # What the watch has spoken of meanwhile is newer than the list.
+            if version != known.get(key) and self._versions.get(key) == known.get(key):
+                if version is not None and self._watch_behind_since is None:
+                    self._watch_behind_since = time.monotonic()
+                self._saw(key, version)
+
+    def _saw(self, key: _Key, version: str | None) -> None:
+        if version is None:
+            self._versions.pop(key, None)
+        else:
+            self._versions[key] = version
+        if key in self._tasks:
+            self._tasks[key][0].saw_version(version)
+        elif version is not None:
+            task = _Task(self._context, key)
+            self._tasks[key] = task, asyncio.create_task(self._run(key, task))
+
+    async def _run(self, key: _Key, task: _Task) -> None:
+        try:
+            await task.run()
+        finally:
+            del self._tasks[key]
