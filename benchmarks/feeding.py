@@ -19,7 +19,7 @@ from PIL import Image
 from spmd.jax import Loader, feed, init, make_mesh
 from tests.runtime.launcher import report, run
 
-HOSTS, DEVICES_PER_HOST, TURNS = 4, 2, 9
+HOSTS, DEVICES_PER_HOST, TURNS = 4, 2, 7
 
 
 class Jpegs:
@@ -32,7 +32,7 @@ class Jpegs:
             Image.fromarray(pixels).resize((224, 224)).save(file, "JPEG")
 
     def __len__(self):
-        return 10_000
+        return 20 * 128
 
     def __getitem__(self, index):
         return np.asarray(Image.open(io.BytesIO(self._files[index % 64].getvalue())))
@@ -61,9 +61,7 @@ def read(dataset, examples):
 
 
 def shuffled_batches(dataset, batch_size):
-    for epoch in itertools.count():
-        order = np.random.default_rng(epoch).permutation(len(dataset))
-        yield from order[: len(order) - len(order) % batch_size].reshape(-1, batch_size)
+    return np.random.default_rng(0).permutation(len(dataset)).reshape(-1, batch_size)
 
 
 def own_rows(dataset, batch_size):
@@ -87,7 +85,7 @@ def hand_written(dataset, mesh, batch_size):
 
 def loader(**options):
     def batches(dataset, mesh, batch_size):
-        for step in Loader(dataset, mesh, batch_size, shuffle=True, epochs=None, **options):
+        for step in Loader(dataset, mesh, batch_size, shuffle=True, **options):
             yield step.data
 
     return batches
@@ -102,24 +100,21 @@ METHODS = {
     "Whole batch on every host": whole_batch,
     "Hand-written local loop": hand_written,
     "`Loader`": loader(),
-    "`Loader(prefetch=0)`": loader(prefetch=0),
-    "`Loader(readers=4)`": loader(readers=4),
+    "`Loader(prefetch=2)`": loader(prefetch=2),
     "`feed`": fed,
 }
 
 
-def time_methods(dataset, mesh, batch_size, steps, step_seconds=0):
-    """For each method and turn, the CPU and wall seconds of a step. Starting up is included."""
-    times = {name: [] for name in METHODS}
+def time_methods(dataset, mesh, batch_size, step_seconds=0):
+    """For each method and turn, the CPU and wall seconds of a step, over one whole epoch."""
+    times, steps = {name: [] for name in METHODS}, len(dataset) // batch_size
     for _, (name, method) in itertools.product(range(TURNS), METHODS.items()):
         multihost_utils.sync_global_devices(name)
         began = np.array([time.process_time(), time.perf_counter()])
-        batches = method(dataset, mesh, batch_size)
-        for batch in itertools.islice(batches, steps):
+        for batch in method(dataset, mesh, batch_size):
             batch.block_until_ready()
             if step_seconds:
                 time.sleep(step_seconds)
-        batches.close()
         times[name].append(list(([time.process_time(), time.perf_counter()] - began) / steps))
     return times
 
@@ -153,10 +148,10 @@ def first_batch_costs():
 def on_each_host():
     init()
     mesh = make_mesh({"data": -1})
-    tokens = np.random.default_rng(0).integers(50_000, size=(200_000, 128), dtype=np.int32)
-    report(tokens=time_methods(tokens, mesh, 512, steps=1000))
-    report(images=time_methods(Jpegs(), mesh, 128, steps=30))
-    report(storage=time_methods(Made(10_000, 0.002), mesh, 32, steps=10, step_seconds=0.02))
+    tokens = np.random.default_rng(0).integers(50_000, size=(1000 * 512, 128), dtype=np.int32)
+    report(tokens=time_methods(tokens, mesh, 512))
+    report(images=time_methods(Jpegs(), mesh, 128))
+    report(storage=time_methods(Made(10 * 32, 0.002), mesh, 32, step_seconds=0.02))
     report(shares={shards: share_read(shards) for shards in (1, 2, 4)})
 
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from spmd.jax import Loader, ReadError, feed
+from spmd.jax import Loader, ReadError, feed, make_mesh
 from spmd.rows.permutation import permute
 
 TOKENS = np.arange(33, dtype=np.int32).reshape(11, 3)
@@ -206,6 +207,22 @@ def test_a_stream_given_to_a_loader_is_pointed_to_feed(mesh):
         Loader(iter([1]), mesh, 2)
 
 
+def test_a_dict_of_splits_is_refused_before_it_is_read(mesh):
+    with pytest.raises(TypeError, match=r"data\['train'\] is a Dataset; .* pass it as the dataset"):
+        Loader({"train": hugging_face_dataset()}, mesh, 2)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_step_is_traced_once_for_all_batches(axis_type, prefetch):
+    mesh, traces = make_mesh({"data": -1}, axis_types=[axis_type]), []
+    total = jax.jit(lambda data, mask: traces.append(data) or (data * mask).sum())
+    with jax.set_mesh(mesh):
+        loader = Loader(np.arange(10.0), mesh, 4, prefetch=prefetch)
+        assert sum(float(total(data, mask)) for _, data, mask in loader) == 45
+    assert len(traces) == 1
+
+
 def test_prefetch_reads_ahead_while_the_step_runs_and_no_further(mesh):
     dataset = Computed(1000)
     steps = iter(Loader(dataset, mesh, 2, prefetch=3))
@@ -215,6 +232,14 @@ def test_prefetch_reads_ahead_while_the_step_runs_and_no_further(mesh):
             time.sleep(0.001)
     steps.close()
     assert dataset.reads == list(range(2 * (19 + 3)))
+
+
+@pytest.mark.parametrize(("source", "threads"), [("array", 0), ("memory map", 1), ("list", 1)])
+def test_by_default_whatever_may_wait_is_read_on_a_thread(source, threads, mesh, tmp_path):
+    before = set(threading.enumerate())
+    steps = iter(Loader(SOURCES[source](tmp_path)[1:], mesh, 2, epochs=None))
+    next(steps)
+    assert len(set(threading.enumerate()) - before) == threads
 
 
 def test_readers_read_at_the_same_time(mesh):

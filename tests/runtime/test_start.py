@@ -86,6 +86,11 @@ def test_an_import_loads_only_what_it_needs(modules, absent):
     assert output.split()[-1] == "False"
 
 
+def test_a_program_may_end_in_the_middle_of_a_loop():
+    code = "from spmd.jax import *; next(held := iter(Loader(range(99), make_mesh(), 2)))"
+    assert outputs(["-c", code], 1) == [""]
+
+
 def test_a_checkpointer_without_orbax_says_what_to_install():
     code = "import sys, spmd.jax; sys.modules['orbax'] = None; spmd.jax.Checkpointer('unused')"
     with started(["-c", code], 1) as [host]:

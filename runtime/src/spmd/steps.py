@@ -6,10 +6,12 @@ Checkpointer still learns which data a step came from, and gets to act during an
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from spmd.gang import Gang
 
@@ -42,6 +44,15 @@ watchers: list[Watcher] = []
 _passes: list[_Pass] = []  # Those under way, outermost first.
 _ended: list[_Pass] = []  # The last few, latest first.
 _ENDED_KEPT = 4
+_loops: WeakSet[Generator[Step, None, None]] = WeakSet()
+
+
+@atexit.register
+def _end_loops() -> None:
+    """A prefetch thread that is inside a transfer when the interpreter ends aborts the process."""
+    for loop in list(_loops):
+        with suppress(ValueError):  # Another thread is in it.
+            loop.close()
 
 
 def announce(order: DataOrder, start_step: int) -> None:
@@ -50,6 +61,14 @@ def announce(order: DataOrder, start_step: int) -> None:
 
 
 def hand_over(
+    steps: Generator[Step, None, None], order: DataOrder, gang: Gang
+) -> Generator[Step, None, None]:
+    loop = _hand_over(steps, order, gang)
+    _loops.add(loop)
+    return loop
+
+
+def _hand_over(
     steps: Generator[Step, None, None], order: DataOrder, gang: Gang
 ) -> Generator[Step, None, None]:
     current = _Pass(order)
@@ -68,7 +87,8 @@ def hand_over(
 
 def order_of(step: int) -> DataOrder | None:
     """The order of the data that the loop took this step from, if it came through here."""
-    at_step = [candidate for candidate in (*_passes, *_ended) if candidate.step == step]
+    at_step = [candidate for candidate in _passes if candidate.step == step]
     # A loop that looks a few batches ahead has been handed later steps than it has trained.
     ahead = [candidate for candidate in _passes if (candidate.step or 0) > step]
-    return next((candidate.order for candidate in (*at_step, *ahead)), None)
+    ended = [candidate for candidate in _ended if candidate.step == step]
+    return next((candidate.order for candidate in (*at_step, *ahead, *ended)), None)

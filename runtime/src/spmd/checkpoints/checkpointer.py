@@ -206,7 +206,7 @@ class BaseCheckpointer:
         ):
             raise ValueError(
                 f"resuming after step {self._saved} would repeat some rows and skip others: "
-                f"{'; '.join(changes)}. Change it back, or call restore(..., allow_data_change=True)"
+                f"{'; '.join(changes)}. Change it back, or pass restore() allow_data_change=True"
             )
 
     def _data_starts(self, order: DataOrder, step: int) -> None:
@@ -215,6 +215,6 @@ class BaseCheckpointer:
             self._require_same_order(order)
 
     def _before_step(self, gang: Gang) -> None:
-        # Only a point that all hosts pass, in the same order as their saves, can be a place to stop.
+        # A place to stop must be one that all hosts pass, in the same order among their saves.
         if gang.members == self._gang.members and threading.current_thread() is self._thread:
             self._stop_if_asked()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +10,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from spmd.jax._internals import gang_of
+from spmd.jax._internals import gang_of, maker_of_arrays_like
 from spmd.rows.feed import feed_batches
 from spmd.rows.loader import BaseLoader
-from spmd.rows.placing import Spec, Specs, Tiles
+from spmd.rows.placing import Assemble, Indices, Spec, Specs
+from spmd.rows.prefetch import DEFAULT_DEPTH
 from spmd.rows.shares import MeshMap, Shares
 from spmd.rows.source import Transform
 from spmd.steps import Step
@@ -35,6 +36,7 @@ class Loader(BaseLoader):
       start_step: the first step to yield. Steps count from 0, across epochs.
       transform: called as `transform(example, seed)`, with a seed for that example and epoch.
       prefetch: batches to read and transfer ahead, on a thread. 0 reads in the caller's thread.
+        By default 2, or 0 for small batches of arrays in memory, where a thread would only cost.
       readers: threads that share each batch's reading. Above 1, the dataset must be thread-safe.
     """
 
@@ -52,7 +54,7 @@ class Loader(BaseLoader):
         remainder: str = "pad",
         start_step: int = 0,
         transform: Transform | None = None,
-        prefetch: int = 2,
+        prefetch: int | None = None,
         readers: int = 1,
     ) -> None:
         super().__init__(
@@ -89,7 +91,7 @@ def feed(
     specs: Any = None,
     batch_size: int | None = None,
     start_step: int = 0,
-    prefetch: int = 2,
+    prefetch: int = DEFAULT_DEPTH,
 ) -> Generator[Step, None, None]:
     """Turn each host's batches of its `data_shard` into `(step, data, mask)`, as a Loader yields.
 
@@ -114,18 +116,25 @@ class _Backend:
         self.mesh = _map_of(mesh)
         self.gang = gang_of(self.mesh.processes.ravel().tolist())
 
-    def assembler(self, name: str, shape: tuple[int, ...], spec: Spec) -> Callable[[Tiles], Any]:
+    def sharding(self, name: str, shape: tuple[int, ...], spec: Spec) -> tuple[Indices, Assemble]:
         entries = [axes[0] if len(axes) == 1 else axes or None for axes in spec]
         partition = PartitionSpec(*entries)  # type: ignore[no-untyped-call, unused-ignore]
         sharding = NamedSharding(self._jax_mesh, partition)
+        held: Any = sharding.addressable_devices_indices_map(shape)
+        devices, put = list(held), None
 
-        def assemble(tiles: Tiles) -> jax.Array:
-            def tile(index: Any) -> NDArray[Any]:
-                return _narrowed(name, tiles(index))
+        def assemble(tiles: list[NDArray[Any]]) -> Any:
+            nonlocal put
+            if tiles[0].itemsize >= 8:
+                tiles = [_narrowed(name, tile) for tile in tiles]
+            if put is not None:
+                return put(tiles)
+            shards = jax.device_put(tiles, devices)
+            first = jax.make_array_from_single_device_arrays(shape, sharding, shards)
+            put = maker_of_arrays_like(first, devices)
+            return first
 
-            return jax.make_array_from_callback(shape, sharding, tile)
-
-        return assemble
+        return list(held.values()), assemble
 
     def is_intact(self, array: jax.Array) -> bool:
         return not array.is_deleted()
@@ -133,10 +142,8 @@ class _Backend:
 
 def _narrowed(name: str, tile: NDArray[Any]) -> NDArray[Any]:
     """JAX cuts 64-bit integers to 32 bits without a word, even those that do not fit."""
-    if tile.itemsize < 8 or tile.dtype.kind not in "iu":
-        return tile
     narrow = tile.astype(jax.dtypes.canonicalize_dtype(tile.dtype), copy=False)
-    if narrow is not tile and (changed := narrow != tile).any():
+    if narrow is not tile and tile.dtype.kind in "iu" and (changed := narrow != tile).any():
         raise ValueError(
             f"{name} holds {tile[changed][0]}, which does not fit JAX's {narrow.dtype}; "
             "set JAX_ENABLE_X64=1, or make the values smaller"

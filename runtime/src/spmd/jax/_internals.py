@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 from jax._src import cloud_tpu_init, distributed, xla_bridge
+from jax._src.interpreters import pxla
 from jaxlib import _jax
 
 from spmd.gang import Gang
@@ -42,6 +43,15 @@ def keep_cpu_collectives_on_loopback() -> None:
     module.make_gloo_tcp_collectives = functools.partial(
         module.make_gloo_tcp_collectives, hostname="127.0.0.1"
     )
+
+
+def maker_of_arrays_like(first: jax.Array, devices: list[Any]) -> Callable[[list[Any]], Any]:
+    """The public constructors' last call, without their checks, which `first` has passed.
+
+    For a batch of tokens, the checks cost twice as much as the transfer.
+    """
+    put: Any = pxla.batched_device_put
+    return functools.partial(put, jax.typeof(first), first.sharding, devices=devices)
 
 
 def gang_of(processes: Iterable[int]) -> Gang:

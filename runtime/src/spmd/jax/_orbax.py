@@ -38,8 +38,8 @@ class OrbaxStorage:
 
     def read(self, step: int, like: Any) -> Any:
         path, like = self.folder / str(step) / "state", {"state": like}
+        _require_same_leaves(like, ocp.PyTreeCheckpointHandler().metadata(path).tree, path)
         with ocp.PyTreeCheckpointer() as reader:
-            _require_same_leaves(like, reader.metadata(path).item_metadata.tree, path)
             how = jax.tree.map(_how_to_restore, like)
             restored = reader.restore(path, ocp.args.PyTreeRestore(like, restore_args=how))
         return jax.tree.map(_as_before, like, restored)["state"]

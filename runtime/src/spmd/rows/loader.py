@@ -15,7 +15,7 @@ from spmd.rows import checks
 from spmd.rows.local_batch import Form, LocalBatch, concatenate
 from spmd.rows.permutation import example_seeds
 from spmd.rows.placing import Backend, Placer, Specs
-from spmd.rows.prefetch import prefetched
+from spmd.rows.prefetch import DEFAULT_DEPTH, prefetched
 from spmd.rows.schedule import Plan, Schedule, whole_number
 from spmd.rows.shares import Shares, rows_of
 from spmd.rows.source import BadExample, Source, Transform
@@ -39,7 +39,7 @@ class BaseLoader:
         remainder: str,
         start_step: int,
         transform: Transform | None,
-        prefetch: int,
+        prefetch: int | None,
         readers: int,
     ) -> None:
         self._source = Source(dataset, transform)
@@ -66,6 +66,8 @@ class BaseLoader:
         self._block_size = self._shares.block_size(self._schedule.batch_size)
         self._rows = rows_of(self._shares.held, self._block_size)
         self._seeded = transform is not None
+        if prefetch is None:
+            prefetch = 0 if self._source.is_instant(len(self._rows)) else DEFAULT_DEPTH
         self._prefetch = whole_number("prefetch", prefetch, 0)
         self._readers = whole_number("readers", readers, 1)
         steps.announce(order, self._start)

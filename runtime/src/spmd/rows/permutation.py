@@ -47,11 +47,16 @@ def _feistel(
     values: NDArray[np.uint64], height: int, width: int, keys: NDArray[np.uint64]
 ) -> NDArray[np.uint64]:
     rows, columns = np.uint64(height), np.uint64(width)
-    row, column = values // columns, values % columns
+    row, column = values // columns, _remainder(values, columns)
     for row_key, column_key in keys.reshape(-1, 2):
-        row = (row + _mix(column + row_key) % rows) % rows
-        column = (column + _mix(row + column_key) % columns) % columns
+        row = _remainder(row + _remainder(_mix(column + row_key), rows), rows)
+        column = _remainder(column + _remainder(_mix(row + column_key), columns), columns)
     return np.asarray(row * columns + column)
+
+
+def _remainder(values: NDArray[np.uint64], divisor: np.uint64) -> NDArray[np.uint64]:
+    """NumPy divides by a scalar several times faster than it takes `%`."""
+    return np.asarray(values - values // divisor * divisor)
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

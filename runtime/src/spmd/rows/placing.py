@@ -18,8 +18,10 @@ from spmd.rows.shares import MeshMap, Shares, nearest_multiples
 Spec = tuple[tuple[str, ...], ...]
 # Partition specs as the user wrote them, by the path of the leaf or container that each covers.
 Specs = Mapping[Path, Sequence[Any]]
-# Gives the part of a global array at an index, for any index that a local device holds.
-Tiles = Callable[[tuple[slice, ...]], NDArray[Any]]
+# For each local device, the part of a global array that it holds.
+Indices = list[tuple[slice, ...]]
+# Makes a global array from those parts, in that order. It must not communicate.
+Assemble = Callable[[list[NDArray[Any]]], Any]
 
 
 class Backend(Protocol):
@@ -28,8 +30,8 @@ class Backend(Protocol):
     mesh: MeshMap
     gang: Gang  # The processes that have devices in the mesh.
 
-    def assembler(self, name: str, shape: tuple[int, ...], spec: Spec) -> Callable[[Tiles], Any]:
-        """A function that makes a global array from local tiles. It must not communicate."""
+    def sharding(self, name: str, shape: tuple[int, ...], spec: Spec) -> tuple[Indices, Assemble]:
+        """How arrays of this shape and spec are made. `name` is for errors."""
 
     def is_intact(self, array: Any) -> bool:
         """Whether an array that the user has had still holds what it was made with."""
@@ -49,26 +51,32 @@ class Placer:
     ) -> None:
         self._backend = backend
         self._form = form
-        self._block_size = block_size
         self._rows = len(blocks) * block_size
-        self._offsets = {block * block_size: i * block_size for i, block in enumerate(blocks)}
+        offsets = {block * block_size: i * block_size for i, block in enumerate(blocks)}
+
+        def placing(name: str, shape: tuple[int, ...], spec: Spec) -> Callable[[Any], Any]:
+            indices, assemble = backend.sharding(name, shape, spec)
+            starts = [offsets[rows.start or 0] for rows, *_ in indices]
+            tiles = [(slice(s, s + block_size), *index[1:]) for s, index in zip(starts, indices)]
+            return lambda local: assemble([local[tile] for tile in tiles])
+
         batch_size = shares.count * block_size
         paths = nest.paths(form.nesting)
         _require_leaves(specs, paths)
-        self._assemblers = []
+        self._place_leaves = []
         for path, (_, row_shape) in zip(paths, form.leaves):
             shape = (batch_size, *row_shape)
             spec = _spec_of(path, shape, specs, shares)
-            self._assemblers.append(backend.assembler(nest.leaf_name(path), shape, spec))
-        self._assemble_mask = backend.assembler("mask", (batch_size,), (shares.axes,))
+            self._place_leaves.append(placing(nest.leaf_name(path), shape, spec))
+        self._place_mask = placing("mask", (batch_size,), (shares.axes,))
         self._full_mask: Any = None
 
     def data(self, batch: LocalBatch | None, step: int) -> Any:
         if batch is None:
             batch = self._form.empty()
-        self._form.require(batch.form, f"step {step} of {self._backend.gang.host}")
-        pairs = zip(self._assemblers, batch.padded(self._rows))
-        arrays = [assemble(self._tiles(leaf)) for assemble, leaf in pairs]
+        if batch.form != self._form:
+            self._form.require(batch.form, f"step {step} of {self._backend.gang.host}")
+        arrays = [place(leaf) for place, leaf in zip(self._place_leaves, batch.padded(self._rows))]
         return nest.unflatten(self._form.nesting, iter(arrays))
 
     def mask(self, real_rows: int) -> Any:
@@ -76,17 +84,10 @@ class Placer:
         full = real_rows == self._rows
         if full and self._full_mask is not None and self._backend.is_intact(self._full_mask):
             return self._full_mask
-        mask = self._assemble_mask(self._tiles(np.arange(self._rows) < real_rows))
+        mask = self._place_mask(np.arange(self._rows) < real_rows)
         if full:
             self._full_mask = mask
         return mask
-
-    def _tiles(self, local: NDArray[Any]) -> Tiles:
-        def tile(index: tuple[slice, ...]) -> NDArray[Any]:
-            first = self._offsets[index[0].start or 0]
-            return local[(slice(first, first + self._block_size), *index[1:])]
-
-        return tile
 
 
 def _require_leaves(specs: Specs, paths: list[Path]) -> None:

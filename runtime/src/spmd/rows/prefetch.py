@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import threading
 from collections.abc import Generator, Iterator
 from queue import SimpleQueue
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+DEFAULT_DEPTH = 2
 # A read that is stuck must not keep a failing process alive.
 _JOIN_SECONDS = 5.0
 _END = object()
@@ -36,18 +36,10 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
         except BaseException as error:
             made.put((None, error))
 
-    def stop() -> None:
-        stopping.set()
-        room.put(None)
-        if thread is not threading.current_thread():  # The garbage collector runs on any thread.
-            thread.join(_JOIN_SECONDS)
-
     thread = threading.Thread(target=produce, name="spmd-prefetch", daemon=True)
     for _ in range(depth):
         room.put(None)
     thread.start()
-    # A daemon thread that is inside a transfer when the interpreter ends aborts the process.
-    atexit.register(stop)
     try:
         while True:
             item, error = made.get()
@@ -58,5 +50,7 @@ def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
             room.put(None)
             yield item
     finally:
-        stop()
-        atexit.unregister(stop)
+        stopping.set()
+        room.put(None)
+        if thread is not threading.current_thread():  # The garbage collector runs on any thread.
+            thread.join(_JOIN_SECONDS)

@@ -13,6 +13,9 @@ from spmd.rows.local_batch import LocalBatch, from_batch, from_examples
 
 Transform = Callable[[Any, int], Any]
 
+# Copying this much takes about as long as waking a thread.
+_INSTANT_BYTES = 256 * 1024
+
 
 class BadExample(Exception):
     """Reading or transforming failed at this place in the request, or at an unknown one."""
@@ -34,23 +37,35 @@ class Source:
                 f"{type(dataset).__name__} lacks; for a stream, use data_shard() and feed()"
             )
         self.length = len(dataset) if self._columns is None else self._columns.rows
+        self._columns_are_ready = self._columns is not None and all(
+            column.dtype.kind in "biuf" and column.dtype.isnative for column in self._columns.leaves
+        )
         # PyTorch and Hugging Face use the first name, Grain the second.
         self._read_many = getattr(dataset, "__getitems__", getattr(dataset, "_getitems", None))
 
+    def is_instant(self, rows: int) -> bool:
+        """Whether reading so many rows is just a small copy in memory."""
+        if self._columns is None or self._transform is not None:
+            return False
+        columns = self._columns.leaves
+        small = rows * sum(column[:1].nbytes for column in columns) <= _INSTANT_BYTES
+        return small and all(map(_is_in_memory, columns))
+
     def read(self, examples: NDArray[np.int64], seeds: Sequence[int]) -> LocalBatch:
         """Raises BadExample for the dataset's own errors, and ValueError for what is no batch."""
-        indices = examples.tolist()
         if self._columns is None:
-            values = self._read_values(indices)
+            values = self._read_values(examples.tolist())
         else:
             nesting = self._columns.nesting
             leaves = [column[examples] for column in self._columns.leaves]
+            if self._transform is None and self._columns_are_ready:
+                return LocalBatch(nesting, leaves)
             if self._transform is None:
                 return from_batch(nest.unflatten(nesting, iter(leaves)), copy=False)
             values = [nest.unflatten(nesting, iter(row)) for row in zip(*leaves)]
         if (transform := self._transform) is not None:
             values = _each(lambda place: transform(values[place], seeds[place]), len(values))
-        return from_examples(values, indices)
+        return from_examples(values, examples.tolist())
 
     def _read_values(self, indices: list[int]) -> Sequence[Any]:
         def one_by_one() -> list[Any]:
@@ -79,12 +94,26 @@ def _each(get: Callable[[int], Any], count: int) -> list[Any]:
     return values
 
 
+def _is_in_memory(array: Any) -> bool:
+    """False for any view of a memory map, or of some other buffer that NumPy does not own."""
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return isinstance(array, np.ndarray)
+
+
 def _as_columns(dataset: Any) -> LocalBatch | None:
     """An array, a memory map, or a dict of them: sources that NumPy reads in one call."""
     named = isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset)
     if not named and type(dataset) not in (np.ndarray, np.memmap):
         return None
     nesting, columns = nest.flatten(dataset)
+    for path, column in zip(nest.paths(nesting), columns):
+        # NumPy would read anything else whole, on every host.
+        if not isinstance(column, (np.ndarray, list)):
+            raise TypeError(
+                f"a dict is read as columns, but {nest.leaf_name(path)} is a "
+                f"{type(column).__name__}; make it a NumPy array, or pass it as the dataset"
+            )
     columns = [np.asarray(column) for column in columns]
     if len({column.shape[:1] for column in columns}) != 1 or columns[0].ndim == 0:
         names = map(nest.leaf_name, nest.paths(nesting))
