@@ -126,23 +126,23 @@ def share_read(data_shards):
 
 
 def first_batch_costs():
-    """The CPU seconds and the peak bytes of a first batch, for each (length, step)."""
+    """The least CPU seconds and peak bytes of a first batch, for each (length, step)."""
     mesh = make_mesh({"data": 1}, devices=jax.local_devices()[:1])
 
     def first_batch(length, step):
         next(iter(Loader(Made(length), mesh, 512, shuffle=True, start_step=step, prefetch=0)))
 
     costs = {(10**10, 0): [], (10**10, 10**7): [], (10**5, 0): []}
-    for _, (case, samples) in itertools.product(range(TURNS), costs.items()):
+    for _, (case, samples) in itertools.product(range(30), costs.items()):
         began = time.process_time()
-        for _ in range(50):
+        for _ in range(10):
             first_batch(*case)
-        seconds = (time.process_time() - began) / 50
+        seconds = (time.process_time() - began) / 10
         tracemalloc.start()
         first_batch(*case)
         samples.append((seconds, tracemalloc.get_traced_memory()[1]))
         tracemalloc.stop()
-    return {case: np.median(samples, axis=0) for case, samples in costs.items()}
+    return {case: np.min(samples, axis=0) for case, samples in costs.items()}
 
 
 def on_each_host():

@@ -265,6 +265,12 @@ def test_a_step_may_donate_its_batch_and_mask(mesh):
     assert sum(int(padding.sum()) for _, padding in results) == 1
 
 
+def test_a_dataset_may_refill_one_buffer(mesh):
+    buffer = np.zeros(1)
+    dataset = Computed(6, lambda index: buffer.fill(index) or buffer)
+    assert real_rows(Loader(dataset, mesh, 4)).ravel().tolist() == list(range(6))
+
+
 def test_feed_copies_a_buffer_that_its_stream_refills(mesh):
     def stream(buffer):
         for value in range(5):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,17 +88,26 @@ def from_batch(batch: Any, *, copy: bool) -> LocalBatch:
     return LocalBatch(nesting, leaves)
 
 
-def from_examples(values: Sequence[Any], examples: Sequence[int]) -> LocalBatch:
-    """Stack examples. `examples` are their indices, for errors."""
-    nestings, flat = zip(*map(nest.flatten, values))
-    try:
-        if nestings.count(nestings[0]) < len(nestings) or not flat[0]:
-            raise ValueError("the examples are empty, or differ in their containers")
-        leaves = [_numeric(nestings[0], i, list(c), False) for i, c in enumerate(zip(*flat))]
-    except ValueError:
-        _blame_an_example(values, examples)
-        raise
-    return LocalBatch(nestings[0], leaves)
+def from_examples(values: Iterable[Any], examples: Sequence[int]) -> LocalBatch:
+    """Stack examples, each as it comes, so that only one is held. `examples` are their indices."""
+    stacked: list[NDArray[Any]] = []
+    for row, (value, example) in enumerate(zip(values, examples)):
+        nesting, leaves = nest.flatten(value)
+        try:
+            arrays = [_numeric(nesting, i, leaf, False) for i, leaf in enumerate(leaves)]
+        except ValueError as error:
+            raise ValueError(f"in example {example}, {error}") from None
+        if not arrays:
+            raise ValueError(f"example {example} is {value!r}; it must hold at least one array")
+        form = Form(nesting, tuple([(array.dtype, array.shape) for array in arrays]))
+        if row == 0:
+            first = form
+            stacked = [np.empty((len(examples), *array.shape), array.dtype) for array in arrays]
+        elif form != first:
+            first.require(form, f"example {example}")
+        for column, array in zip(stacked, arrays):
+            column[row] = array
+    return LocalBatch(first.nesting, stacked)
 
 
 def concatenate(parts: Sequence[LocalBatch], whose: str) -> LocalBatch:
@@ -106,19 +115,6 @@ def concatenate(parts: Sequence[LocalBatch], whose: str) -> LocalBatch:
         parts[0].form.require(part.form, whose)
     columns = zip(*(part.leaves for part in parts))
     return LocalBatch(parts[0].nesting, [np.concatenate(column) for column in columns])
-
-
-def _blame_an_example(values: Sequence[Any], examples: Sequence[int]) -> None:
-    first = None
-    for value, example in zip(values, examples):
-        nesting, leaves = nest.flatten(value)
-        try:
-            arrays = [_numeric(nesting, i, [leaf], False) for i, leaf in enumerate(leaves)]
-        except ValueError as error:
-            raise ValueError(f"in example {example}, {error}") from None
-        form = LocalBatch(nesting, arrays).form
-        first = first or form
-        first.require(form, f"example {example}")
 
 
 def _numeric(nesting: Nesting, index: int, value: Any, copy: bool) -> NDArray[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,7 @@ class Source:
 
     def read(self, examples: NDArray[np.int64], seeds: Sequence[int]) -> LocalBatch:
         """Raises BadExample for the dataset's own errors, and ValueError for what is no batch."""
+        values: Iterator[Any]
         if self._columns is None:
             values = self._read_values(examples.tolist())
         else:
@@ -62,36 +63,33 @@ class Source:
                 return LocalBatch(nesting, leaves)
             if self._transform is None:
                 return from_batch(nest.unflatten(nesting, iter(leaves)), copy=False)
-            values = [nest.unflatten(nesting, iter(row)) for row in zip(*leaves)]
-        if (transform := self._transform) is not None:
-            values = _each(lambda place: transform(values[place], seeds[place]), len(values))
+            values = (nest.unflatten(nesting, iter(row)) for row in zip(*leaves))
+        if self._transform is not None:
+            values = _each(self._transform, values, seeds)
         return from_examples(values, examples.tolist())
 
-    def _read_values(self, indices: list[int]) -> Sequence[Any]:
-        def one_by_one() -> list[Any]:
-            return _each(lambda place: self._dataset[indices[place]], len(indices))
-
+    def _read_values(self, indices: list[int]) -> Iterator[Any]:
+        one_by_one = _each(self._dataset.__getitem__, indices)
         if self._read_many is None:
-            return one_by_one()
+            return one_by_one
         try:
             values = list(self._read_many(indices))
             if len(values) != len(indices):
                 raise ValueError(f"asked for {len(indices)} examples and got {len(values)}")
         except Exception as error:
-            one_by_one()  # A batched read does not say which example is at fault.
+            list(one_by_one)  # A batched read does not say which example is at fault.
             raise BadExample(None) from error
-        return values
+        return iter(values)
 
 
-def _each(get: Callable[[int], Any], count: int) -> list[Any]:
-    values: list[Any] = []
-    try:
-        for place in range(count):
-            values.append(get(place))
-    except Exception as error:
-        # This includes StopIteration and IndexError, which a loop would take for the end.
-        raise BadExample(place) from error
-    return values
+def _each(function: Callable[..., Any], *columns: Iterable[Any]) -> Iterator[Any]:
+    for place, arguments in enumerate(zip(*columns)):
+        try:
+            value = function(*arguments)
+        except Exception as error:
+            # This includes StopIteration and IndexError, which a loop would take for the end.
+            raise BadExample(place) from error
+        yield value
 
 
 def _is_in_memory(array: Any) -> bool:
