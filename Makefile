@@ -6,10 +6,42 @@ export PATH := $(BIN):$(PATH)
 export TPU_SKIP_MDS_QUERY := 1
 
 .DEFAULT_GOAL := help
-.PHONY: help env env-dev constraints
+.PHONY: help demo demo-failure test lint bench env env-dev cluster-up cluster-down images generate constraints
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+demo: env ## Train a small language model on four local hosts
+	$(BIN)/spmdjob run examples/lm/job.yaml --local
+
+demo-failure: env ## Watch a host raise, and the job explain it and resume
+	@folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	  sed "s|checkpointDir: .*|checkpointDir: $$folder|" examples/failure/job.yaml | spmdjob run - --local
+
+test: lint ## Lint, then run every test tier. TESTS=tests/unit runs one
+	$(BIN)/pytest $(TESTS)
+
+lint: env-dev ## Check style, types, import rules and that generated files are current
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/python tools/generate.py --check
+
+bench: env-dev ## Run the benchmarks. BENCH=feeding runs one
+	$(BIN)/python -m benchmarks $(BENCH)
+
+cluster-up: env ## Start the test cluster, with the chart installed (Linux, as root)
+	$(BIN)/python -m tests.testcluster up
+
+cluster-down: env ## Stop the test cluster
+	$(BIN)/python -m tests.testcluster down
+
+images: ## Build the images. See images/build for REGISTRY, TAG, VARIANT, BASE and ENGINE
+	images/build $(IMAGES)
+
+generate: env ## Write the CRD from the models
+	$(BIN)/python tools/generate.py
 
 env: .venv/.env ## Create .venv with the project, JAX and (on x86-64 Linux) libtpu
 env-dev: .venv/.env-dev

@@ -1,0 +1,71 @@
+"""What the cluster needs from this machine, and how to install it."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+from tests.testcluster.commands import run
+from tests.testcluster.layout import ROOT, TOOLS
+
+# Each of Debian's packages, and a program or file that shows it is there.
+_DEBIAN = {
+    "buildah": "buildah",
+    "busybox-static": "/usr/share/doc/busybox-static",
+    "conntrack": "conntrack",
+    "containerd": "containerd",
+    "containernetworking-plugins": "/usr/lib/cni/bridge",
+    "debian-archive-keyring": "/usr/share/keyrings/debian-archive-keyring.gpg",
+    "iproute2": "ip",
+    "iptables": "iptables",
+    "mmdebstrap": "mmdebstrap",
+    "openssl": "openssl",
+    "runc": "runc",
+    "tini": "tini-static",
+}
+_CONDA_FORGE = ROOT / "constraints" / "cluster.txt"
+
+
+def obstacle():
+    """Why this machine cannot host the cluster, or None if it can."""
+    if platform.system() != "Linux":
+        return f"the test cluster needs Linux, and this is {platform.system()}"
+    if os.geteuid() != 0:
+        return "the test cluster needs root, for its namespaces and cgroups"
+    if subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode:
+        return "the test cluster needs to make namespaces, which this machine forbids"
+    if (missing := _missing_packages()) and not shutil.which("apt-get"):
+        return f"the test cluster needs these Debian packages: {' '.join(missing)}"
+    if not _tools_are_current() and not shutil.which("micromamba"):
+        return "the test cluster needs micromamba, to install Kubernetes from conda-forge"
+    return None
+
+
+def install():
+    if missing := _missing_packages():
+        print(f"Installing {' '.join(missing)}", flush=True)
+        apt = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
+        # Not checked: an unrelated source that cannot be reached must not stop the install.
+        subprocess.run([*apt, "update"], capture_output=True, check=False)
+        quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+        run(*apt, "install", "--yes", "--no-install-recommends", *missing, env=quiet)
+    if not _tools_are_current():
+        print("Installing Kubernetes, etcd, CoreDNS and Helm", flush=True)
+        shutil.rmtree(TOOLS, ignore_errors=True)
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        run("micromamba", "create", "--yes", "--prefix", TOOLS, *channel, "--file", _CONDA_FORGE)
+        shutil.copy(_CONDA_FORGE, TOOLS)
+
+
+def _missing_packages():
+    return [name for name, sign in _DEBIAN.items() if not _exists(sign)]
+
+
+def _exists(sign):
+    return Path(sign).exists() if sign.startswith("/") else shutil.which(sign)
+
+
+def _tools_are_current():
+    installed = TOOLS / _CONDA_FORGE.name
+    return installed.exists() and installed.read_text() == _CONDA_FORGE.read_text()
