@@ -1,11 +1,14 @@
 """Rules for every tier: no metadata queries, and no silent skips in CI."""
 
 import os
+import sys
 
 import pytest
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
+# So that `python`, `python3` and `spmdjob` in a test's command are this environment's.
+os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 
 
 def _fail_a_skip_in_ci(report):

@@ -520,7 +520,8 @@ spec:
                 oldSelf.command)
               message: cannot change once the job is created; delete the job and apply it again
               fieldPath: .command
-            - rule: has(self.env) == has(oldSelf.env) && (!has(self.env) || self.env == oldSelf.env)
+            - rule: has(self.env) == has(oldSelf.env) && (!has(self.env) || self.env == oldSelf.env &&
+                self.env.map(e, e.name) == oldSelf.env.map(e, e.name))
               message: cannot change once the job is created; delete the job and apply it again
               fieldPath: .env
             - rule: has(self.mesh) == has(oldSelf.mesh) && (!has(self.mesh) || self.mesh == oldSelf.mesh)

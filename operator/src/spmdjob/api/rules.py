@@ -229,9 +229,11 @@ def _mesh_rules() -> Iterable[Json]:
 def _fixed_field_rules() -> Iterable[Json]:
     # On the parent, because a rule on the field itself would not notice its removal.
     for field in FIXED_FIELDS:
+        same = f"self.{field} == oldSelf.{field}"
+        if field == "env":  # A keyed list equals itself in any order, but $(NAME) depends on it.
+            same += " && self.env.map(e, e.name) == oldSelf.env.map(e, e.name)"
         yield _rule(
-            f"has(self.{field}) == has(oldSelf.{field})"
-            f" && (!has(self.{field}) || self.{field} == oldSelf.{field})",
+            f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || {same})",
             "cannot change once the job is created; delete the job and apply it again",
             field=field,
         )

@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Callable
 from types import TracebackType
+from typing import NoReturn
 
 from .. import notes
 
@@ -44,6 +45,9 @@ class Witness:
             self._tell_exception(error)
 
         sys.excepthook = excepthook
+        if sys.version_info < (3, 12):
+            # Now, and not on joining, since a script may import the name before then.
+            sys.exit = _exit_with_an_exception
 
     def joined(self) -> None:
         """This process has joined JAX's rendezvous, so its end is the end of the attempt."""
@@ -86,6 +90,11 @@ class Witness:
         # The supervisor makes the command a process group's leader.
         decisive = self._joined or os.getpgrp() == self._pid
         notes.write(self._folder, notes.FAILURE if decisive else notes.EXCEPTION, json.dumps(note))
+
+
+def _exit_with_an_exception(status: object = None, /) -> NoReturn:
+    """Before Python 3.12, sys.exit may never build the SystemExit that `_on_system_exit` needs."""
+    raise SystemExit(status)
 
 
 def _on_system_exit(tell: Callable[[object], None]) -> None:

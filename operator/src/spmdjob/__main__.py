@@ -1,0 +1,5 @@
+"""`python -m spmdjob` is the `spmdjob` command."""
+
+from spmdjob.cli.main import main
+
+main()

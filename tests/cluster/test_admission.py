@@ -1,0 +1,127 @@
+"""The API server, with only the CRD to go by, refuses what the models refuse."""
+
+import itertools
+import json
+import random
+
+import pytest
+from pydantic import ValidationError
+
+from spmdjob.api.accelerators import GENERATIONS
+from spmdjob.api.job import SPMDJob
+from tests.jobs import BAD, GOOD, env, manifest, mesh
+
+DRY_RUN = "?dryRun=All&fieldValidation=Strict"
+JOBS = "/apis/spmdjob.dev/v1alpha1/namespaces/default/spmdjobs"
+
+
+def model_refusal(job):
+    try:
+        SPMDJob.from_manifest(job)
+    except ValidationError as error:
+        return str(error)
+    return None
+
+
+def server_refusal(cluster, job):
+    status, text = cluster.request("POST", JOBS + DRY_RUN, job)
+    assert status in (201, 400, 422), text
+    return None if status == 201 else json.loads(text)["message"]
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_both_accept_a_good_job_and_give_it_the_same_defaults(cluster, name):
+    stored = cluster.send("POST", JOBS + DRY_RUN, GOOD[name])
+    modelled = SPMDJob.from_manifest(GOOD[name]).spec.to_json()
+    assert SPMDJob.from_server(stored).spec.to_json() == modelled
+    assert stored["spec"]["mesh"] == modelled["mesh"]
+    assert stored["spec"]["restart"]["maxRestarts"] == modelled["restart"]["maxRestarts"]
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_both_refuse_a_bad_job_for_the_same_reason(cluster, name):
+    job, words = BAD[name]
+    assert words in model_refusal(job)
+    refusal = server_refusal(cluster, job)
+    assert words in refusal
+    assert "evaluating rule" not in refusal
+
+
+def random_jobs():
+    chance = random.Random(0)
+    for generation in GENERATIONS:
+        for size in (1, 2, 4, 8, 16, 24, 32, 64, 128, 384, 2048, 8192, 17920, 18432, 18560):
+            yield manifest(accelerator=f"{generation.name}-{size}")
+    sides = itertools.product((2, 4, 8), repeat=3)
+    for topology, name in itertools.product(sides, ("v4-256", "v5p-256", "tpu7x-16")):
+        yield manifest(accelerator=name, topology="x".join(map(str, topology)))
+    for _ in range(400):
+        axes = {
+            name: (chance.choice((-1, -1, 1, 2, 3, 4)), *chance.choice(((), (), (1,), (2,), (3,))))
+            for name in "abc"[: chance.randint(1, 3)]
+        }
+        yield manifest(
+            accelerator=chance.choice(("cpu", "cpu", "v5e-8", "v3-32", "tpu7x-16", "v4-8")),
+            slices=chance.choice((1, 2, 4, 6)),
+            devicesPerHost=chance.choice((..., ..., 4, 8)),
+            hosts=chance.choice((..., ..., 2)),
+            mesh=mesh(**axes),
+        )
+
+
+def test_both_give_the_same_verdict_on_hundreds_of_generated_jobs(cluster):
+    verdicts = []
+    for job in random_jobs():
+        ours, theirs = model_refusal(job), server_refusal(cluster, job)
+        assert (ours is None) == (theirs is None), (job["spec"], ours, theirs)
+        assert "evaluating rule" not in (theirs or ""), job["spec"]
+        verdicts.append(ours is None)
+    assert min(verdicts.count(True), verdicts.count(False)) > 80
+
+
+def test_kubectl_apply_prints_the_reason(cluster):
+    job = json.dumps(manifest(accelerator="v5e-16", mesh=mesh(data=4, model=8)))
+    result = cluster.attempt("kubectl", "apply", "--filename=-", input=job)
+    assert result.returncode == 1
+    assert "mesh needs 32 devices, but the job has 16" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"accelerator": "v5p-256"},
+        {"topology": None},
+        {"slices": 2},
+        {"hosts": 16},
+        {"devicesPerHost": 4},
+        {"mesh": mesh(model=8, data=8)},
+        {"image": "other"},
+        {"command": ["other"]},
+        {"env": env(B="2", A="1")},
+        {"checkpointDir": "/elsewhere"},
+        {"template": {"spec": {"priorityClassName": "other"}}},
+    ],
+    ids=lambda edit: next(iter(edit)),
+)
+def test_what_the_pods_are_made_from_cannot_be_edited(cluster, namespace, edit):
+    job = namespace.submit(
+        accelerator="v5p-128",
+        topology="4x4x4",
+        mesh=mesh(data=8, model=8),
+        env=env(A="1", B="2"),
+        suspend=True,
+    )
+    status, text = cluster.request("PATCH", job.path, {"spec": edit})
+    assert status == 422
+    assert f"spec.{next(iter(edit))}: " in text
+    assert "cannot change once the job is created" in text
+
+
+def test_policies_can_be_edited(namespace):
+    job = namespace.submit(suspend=True)
+    job.patch(restart={"maxRestarts": 9}, progress={"timeoutSeconds": 60})
+    assert job.reaches("Suspended", observedGeneration=2)
+
+
+def test_kubectl_explains_the_fields(cluster):
+    assert "least network-hungry first" in cluster.run("kubectl", "explain", "spmdjob.spec.mesh")

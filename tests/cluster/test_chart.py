@@ -1,0 +1,113 @@
+"""The chart, as installed on the test cluster."""
+
+import json
+
+import pytest
+
+from tests.jobs import eventually, script
+from tests.testcluster import lifecycle
+from tests.testcluster.commands import CommandFailed
+from tests.testcluster.lifecycle import OPERATOR_NAMESPACE
+
+CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/spmdjobs.spmdjob.dev"
+ROLE = "/apis/rbac.authorization.k8s.io/v1/clusterroles/spmdjob-operator"
+RENDER = ("helm", "template", "spmdjob", "charts/spmdjob")
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ("replicas=1", "No image is published"),
+        ("image.repository=r,replica=1", "'replica' not allowed"),
+        ("image.repository=r,logLevel=loud", "logLevel"),
+    ],
+)
+def test_bad_values_are_refused_with_the_reason(cluster, values, words):
+    with pytest.raises(CommandFailed, match=words):
+        cluster.run(*RENDER, f"--set={values}")
+
+
+def test_the_chart_lints_with_every_value_set(cluster):
+    values = {
+        "image": {"repository": "r", "tag": "1"},
+        "imagePullSecrets": [{"name": "s"}],
+        "nodeSelector": {"a": "b"},
+        "tolerations": [{"operator": "Exists"}],
+        "affinity": {"nodeAffinity": {}},
+        "priorityClassName": "high",
+        "podAnnotations": {"a": "b: c"},
+    }
+    cluster.run(
+        "helm", "lint", "--strict", "charts/spmdjob", "--values=-", input=json.dumps(values)
+    )
+    rendered = cluster.run(*RENDER, "--values=-", input=json.dumps(values))
+    cluster.run("kubectl", "apply", "--dry-run=server", "--filename=-", input=rendered)
+
+
+@pytest.mark.parametrize(
+    ("verb", "resource"),
+    [
+        ("get", "secrets"),
+        ("list", "secrets"),
+        ("create", "pods/exec"),
+        ("get", "pods/log"),
+        ("delete", "services"),
+        ("patch", "nodes"),
+        ("update", "spmdjobs"),
+        ("delete", "spmdjobs"),
+    ],
+)
+def test_the_operator_lacks_rights_that_it_does_not_need(cluster, verb, resource):
+    def allowed(verb, resource):
+        resource, _, subresource = resource.partition("/")
+        group = "spmdjob.dev" if resource == "spmdjobs" else ""
+        asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
+        user = f"system:serviceaccount:{OPERATOR_NAMESPACE}:spmdjob"
+        spec = {"user": user, "resourceAttributes": asked | {"namespace": OPERATOR_NAMESPACE}}
+        reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        return cluster.send("POST", reviews, {"spec": spec})["status"]["allowed"]
+
+    assert allowed("list", "spmdjobs")
+    assert not allowed(verb, resource)
+
+
+def test_the_operators_pod_passes_the_restricted_level(cluster):
+    label = ["kubectl", "label", "--dry-run=server", "--overwrite", "namespace", OPERATOR_NAMESPACE]
+    result = cluster.attempt(*label, "pod-security.kubernetes.io/enforce=restricted")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_an_operator_that_cannot_see_pods_is_not_ready_and_says_why(cluster):
+    def readiness():
+        proxy = f"/api/v1/namespaces/{OPERATOR_NAMESPACE}/pods/{cluster.leader()}:8080/proxy"
+        return cluster.request("GET", f"{proxy}/readyz")
+
+    rules = cluster.get(ROLE)["rules"]
+    cluster.send("PATCH", ROLE, {"rules": [r for r in rules if r["resources"] != ["pods"]]})
+    try:
+        status, text = eventually(lambda: "pods" in (answer := readiness())[1] and answer)
+        assert status == 503
+        assert "cannot watch /api/v1/pods: pods is forbidden" in text
+    finally:
+        cluster.send("PATCH", ROLE, {"rules": rules})
+    eventually(lambda: readiness() == (200, "ok\n"))
+
+
+def test_an_upgrade_reaches_the_crd_and_an_uninstall_keeps_it_and_running_jobs(cluster, namespace):
+    job = namespace.submit(hosts=2, command=script("print('started'); until('go')"))
+    job.until(lambda: job.log("0-0") and job.log("0-1"))
+    uids = job.uids()
+
+    cluster.send("PATCH", f"{CRD}?fieldManager=helm", {"spec": {"names": {"shortNames": ["old"]}}})
+    lifecycle.install_chart("--set=logLevel=DEBUG", "--force-conflicts")
+    assert cluster.get(CRD)["spec"]["names"]["shortNames"] == ["spmd"]
+
+    cluster.run("helm", "uninstall", "--wait", "spmdjob", f"--namespace={OPERATOR_NAMESPACE}")
+    try:
+        eventually(lambda: not cluster.operators())
+        assert job.status["phase"] == "Running"
+        (namespace.folder / "go").touch()
+    finally:
+        lifecycle.install_chart()
+    assert job.reaches("Succeeded")["attempt"] == 0
+    assert (job.uids(), job.log("0-0")) == (uids, "started\n")

@@ -1,0 +1,224 @@
+"""Failures that only a cluster has: what is replaced, what is charged, and what is left alone."""
+
+import contextlib
+import socket
+
+from spmd_supervisor import wire
+from tests.jobs import eventually, script
+from tests.testcluster.layout import CACHING_DNS, NODES
+from tests.testcluster.lifecycle import OPERATOR_NAMESPACE
+
+# Every host steps until the test says otherwise. It saves on SIGTERM, and exits 0.
+OBEDIENT = script("""
+    import itertools
+    signal.signal(signal.SIGTERM, lambda *_: (touch(f"saved{attempt}.{host}"), sys.exit(0)))
+    touch(f"up{attempt}.{host}")
+    for step in itertools.count():
+        print("step", step)
+        time.sleep(0.2)
+        if os.path.exists(f"fail{attempt}.{host}"): raise RuntimeError("told to")
+        if os.path.exists("finish"): break
+""")
+
+
+def running(job, namespace, attempt, hosts):
+    job.reaches("Running", attempt=attempt)
+    job.until(lambda: len(list(namespace.folder.glob(f"up{attempt}.*"))) == hosts)
+    return job.uids()
+
+
+def finished(job, namespace):
+    (namespace.folder / "finish").touch()
+    return job.reaches("Succeeded")
+
+
+def replaced(before, after):
+    return sorted(host for host in before if before[host] != after[host])
+
+
+def causes(status):
+    return [(f["kind"], f["reason"], f.get("slice"), f.get("host")) for f in status["failures"]]
+
+
+@contextlib.contextmanager
+def cut_off(cluster, *nodes):
+    """As a NetworkPolicy would: nothing reaches the supervisors' port on these nodes."""
+
+    def change(flag):
+        rule = ["FORWARD", "-p", "tcp", "--dport", wire.PORT, "-j", "DROP"]
+        for node in nodes:
+            cluster.run(
+                "nsenter", f"--net=/run/netns/{node}", "iptables", "-t", "mangle", flag, *rule
+            )
+
+    change("--insert")
+    try:
+        yield
+    finally:
+        change("--delete")
+
+
+def test_an_exception_restarts_the_processes_and_keeps_the_pods(namespace):
+    job = namespace.submit(hosts=3, command=OBEDIENT, progress={"stepPattern": r"step (\d+)"})
+    uids = running(job, namespace, 0, 3)
+    (namespace.folder / "fail0.1").touch()
+    assert running(job, namespace, 1, 3) == uids
+    status = finished(job, namespace)
+    assert (status["restarts"], causes(status)) == (1, [("Workload", "Exception", 0, 1)])
+    assert "RuntimeError: told to" in job.events()["Exception"]
+    assert "RuntimeError: told to\nspmdjob: attempt 1 starts\n" in job.log("0-1")
+
+
+def test_an_eviction_lets_all_save_and_the_new_pods_name_is_not_taken_from_a_cache(namespace):
+    searches = [f"{namespace.name}.svc.cluster.local"]
+    resolver = {"nameservers": [CACHING_DNS], "searches": searches}
+    resolver["options"] = [{"name": "ndots", "value": "5"}]
+    body = """
+        import socket
+        names = os.environ["TPU_WORKER_HOSTNAMES"].split(",")
+        print("attempt", attempt, "sees", socket.gethostbyname(names[2]))
+    """
+    job = namespace.submit(
+        accelerator="v5e-16",
+        command=[*OBEDIENT[:2], script(body)[2] + OBEDIENT[2]],
+        restart={"maxRestarts": 0},
+        template=namespace.template(dnsPolicy="None", dnsConfig=resolver),
+    )
+    uids = running(job, namespace, 0, 4)
+    old = job.pods()["0-2"]["status"]["podIP"]
+    job.evict("0-2")
+    job.says(f"to resolve to 10.244.{NODES[job.pods()['0-2']['spec']['nodeName']].number}.")
+    assert replaced(uids, running(job, namespace, 1, 4)) == ["0-2"]
+    new = job.pods()["0-2"]["status"]["podIP"]
+    assert new != old
+    assert f"attempt 1 sees {new}\n" in job.log("0-1")
+    assert len(list(namespace.folder.glob("saved0.*"))) == 4
+    status = finished(job, namespace)
+    assert (status["restarts"], causes(status)) == (0, [("Infrastructure", "Evicted", 0, 2)])
+
+
+def test_a_suspended_job_saves_frees_its_pods_and_resumes_for_nothing(namespace):
+    job = namespace.submit(hosts=2, command=OBEDIENT, restart={"maxRestarts": 0})
+    running(job, namespace, 0, 2)
+    job.patch(suspend=True)
+    job.says("no pods are held")
+    assert job.pods() == {}
+    assert len(list(namespace.folder.glob("saved0.*"))) == 2
+    job.patch(suspend=False)
+    running(job, namespace, 1, 2)
+    status = finished(job, namespace)
+    assert (status["restarts"], status["failures"]) == (0, [])
+
+
+def test_filling_its_own_disk_is_the_workloads_fault(namespace):
+    limit = {"resources": {"limits": {"ephemeral-storage": "5Mi"}}}
+    job = namespace.submit(
+        command=script("open('/big', 'wb').write(os.urandom(20 * 2**20)); forever()"),
+        restart={"maxRestarts": 0},
+        template=namespace.template(limit),
+    )
+    status = job.reaches("Failed")
+    assert causes(status) == [("Workload", "Evicted", 0, 0)]
+    assert "ephemeral" in status["message"]
+
+
+def test_a_killed_or_frozen_supervisor_loses_its_pod(cluster, namespace):
+    template = namespace.template(terminationGracePeriodSeconds=1)
+    job = namespace.submit(hosts=3, command=OBEDIENT, template=template)
+    uids, pods = running(job, namespace, 0, 3), job.pods()
+    cluster.signal_container(pods["0-2"], "main", "SIGSTOP")
+    cluster.signal_container(pods["0-1"], "main", "SIGKILL")
+    assert replaced(uids, running(job, namespace, 1, 3)) == ["0-1", "0-2"]
+    status = finished(job, namespace)
+    assert (status["restarts"], causes(status)) == (1, [("Workload", "ContainerExited", 0, 1)])
+
+
+def test_silence_kills_nothing_and_status_names_the_network(cluster, namespace):
+    progress = {"stepPattern": r"step (\d+)", "timeoutSeconds": 8}
+    job = namespace.submit(accelerator="v5e-16", command=OBEDIENT, progress=progress)
+    uids = running(job, namespace, 0, 4)
+    with cut_off(cluster, *(name for name, node in NODES.items() if node.tpu)):
+        status = job.says("job-0-2 and 1 more on TCP port 8460")
+        assert "NetworkPolicy" in status["message"]
+    job.reaches("Running", reason="Running")
+    assert (finished(job, namespace)["attempt"], job.uids()) == (0, uids)
+
+
+def test_a_pod_of_another_job_can_neither_order_a_supervisor_nor_read_it(namespace):
+    job = namespace.submit(command=OBEDIENT)
+    running(job, namespace, 0, 1)
+    neighbour = namespace.submit(
+        "neighbour",
+        command=script(f"""
+            import socket
+            sys.path.append("/spmdjob")
+            from spmd_supervisor import wire
+            own = dict(v.split("=", 1) for v in open("/proc/1/environ").read().split("\\0") if v)
+            claim = wire.Credentials(own["SPMD_SUPERVISOR_SECRET"], {job.uids()["0-0"]!r})
+            stream = socket.create_connection(("job-0-0.job", wire.PORT)).makefile("rwb")
+            nonce = wire.decode(wire.Challenge, stream.readline()).nonce
+            stream.write(wire.encode(wire.Answer(1, claim.prove(wire.Answer, nonce), "n", 1)))
+            stream.flush()
+            print("heard", stream.readline())
+        """),
+    )
+    neighbour.reaches("Succeeded")
+    assert neighbour.log("0-0").endswith("heard b''\n")
+    assert finished(job, namespace)["attempt"] == 0
+
+
+def test_a_failure_while_no_operator_or_api_server_runs_is_charged_once(cluster, namespace):
+    healthy = namespace.submit("healthy", command=script("print('started'); until('finish')"))
+    job = namespace.submit(hosts=2, command=OBEDIENT)
+    uids = running(job, namespace, 0, 2)
+    healthy.until(lambda: healthy.log("0-0"))
+
+    def restarts():
+        statuses = (pod["status"]["containerStatuses"][0] for pod in cluster.operators())
+        return sum(status["restartCount"] for status in statuses)
+
+    before = restarts()
+    leader = cluster.get(f"/api/v1/namespaces/{OPERATOR_NAMESPACE}/pods/{cluster.leader()}")
+    probes = (leader["status"]["podIP"], 8080)
+    cluster.kill("apiserver")
+    try:
+        (namespace.folder / "fail0.0").touch()
+        eventually(lambda: cluster.inside(is_closed, probes))  # It gives up the Lease by exiting.
+        assert not list(namespace.folder.glob("up1.*")), "no attempt may start before its write"
+    finally:
+        cluster.start("apiserver")
+        eventually(lambda: cluster.attempt("kubectl", "get", "--raw=/readyz").returncode == 0)
+
+    assert running(job, namespace, 1, 2) == uids
+    eventually(lambda: restarts() > before)
+    status = finished(job, namespace)
+    assert (status["restarts"], causes(status)) == (1, [("Workload", "Exception", 0, 0)])
+    assert healthy.reaches("Succeeded")["attempt"] == 0
+    assert healthy.log("0-0") == "started\n"
+
+
+def is_closed(address):
+    with socket.socket() as probe:
+        return probe.connect_ex(address) != 0
+
+
+def test_the_standby_takes_over_from_a_frozen_leader_which_then_steps_down(cluster, namespace):
+    job = namespace.submit(hosts=2, command=OBEDIENT)
+    running(job, namespace, 0, 2)
+    name = cluster.leader()
+    path = f"/api/v1/namespaces/{OPERATOR_NAMESPACE}/pods/{name}"
+    leader = cluster.get(path)
+    cluster.signal_container(leader, "operator", "SIGSTOP")
+    try:
+        (namespace.folder / "fail0.1").touch()
+        running(job, namespace, 1, 2)
+        assert cluster.leader() != name
+    finally:
+        cluster.signal_container(leader, "operator", "SIGCONT")
+
+    def container(pod):
+        return pod["status"]["containerStatuses"][0]["containerID"]
+
+    eventually(lambda: container(cluster.get(path)) != container(leader))
+    status = finished(job, namespace)
+    assert (status["attempt"], status["restarts"]) == (1, 1)

@@ -1,0 +1,181 @@
+"""Failures of real processes: who is named, what it costs, and what happens next."""
+
+import os
+import signal
+import textwrap
+
+import pytest
+
+from tests.jobs import script
+
+STEPS = {"stepPattern": r"step (\d+)"}
+
+
+def plain_jax(fault):
+    """A loop of collectives that knows nothing of spmdjob. In attempt 0, host 1 goes wrong."""
+    return script(f"""
+        import jax
+        from jax.experimental import multihost_utils
+        jax.distributed.initialize()
+        def read_batch(step):
+            if (host, attempt, step) == (1, 0, 3): {fault}
+        for step in range(6):
+            read_batch(step)
+            multihost_utils.process_allgather(step)
+            print("step", step)
+    """)
+
+
+def in_step(body):
+    """Three hosts, of which none goes on until all have started this attempt."""
+    meet = "touch(f'up{attempt}.{host}'); until(*(f'up{attempt}.{h}' for h in range(3)))\n"
+    return {"hosts": 3, "command": script(meet + textwrap.dedent(body))}
+
+
+def brief(failure):
+    return failure["kind"], failure.get("host"), failure["reason"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "summary"),
+    [
+        ("raise ValueError('bad row')", "Exception", "ValueError: bad row"),
+        ("sys.exit(3)", "ExitCode", "exit code 3"),
+        ("os.kill(os.getpid(), 9)", "Signal", "killed by signal SIGKILL"),
+    ],
+)
+def test_one_jax_host_fails_and_costs_one_restart(run, fault, reason, summary):
+    job = run(hosts=3, command=plain_jax(fault), progress=STEPS)
+    status = job.ends(0)
+    assert (status["attempt"], status["restarts"], status["step"]) == (1, 1, 5)
+    (failure,) = status["failures"]
+    assert brief(failure) == ("Workload", 1, reason)
+    assert (failure["summary"], failure["step"]) == (summary, 2)
+    assert f"host job-0-1 failed at step 2: {summary}" in job.log
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("forever()", " in read_batch\n"), ("sys.exit(0)", " in shutdown\n")],
+    ids=["stuck in a read", "exits 0 early"],
+)
+def test_a_jax_host_that_holds_the_others_up_is_shown_first(run, fault, words):
+    job = run(hosts=3, command=plain_jax(fault), progress=STEPS | {"timeoutSeconds": 4})
+    status = job.ends(0)
+    failure = status["failures"][0]
+    assert brief(failure) == ("Stall", 1, "Stalled")
+    odd, others = failure["message"].split("\n\njob-0-0 and job-0-2:\n")
+    assert odd.startswith("job-0-1:\n")
+    assert words in odd + "\n"
+    assert "process_allgather" in others
+
+
+def test_a_host_that_has_exited_0_while_the_rest_block_is_named(run):
+    policy = {"progress": STEPS | {"timeoutSeconds": 2}, "restart": {"maxRestarts": 0}}
+    status = run(**in_step("print('step 1\\nstep 2'); host == 2 or forever()"), **policy).ends(1)
+    assert brief(status["failures"][0]) == ("Stall", 2, "Stalled")
+    assert "it has exited 0, unlike the others" in status["message"]
+
+
+def test_a_stall_is_only_reported_by_default_and_equal_hosts_are_not_blamed(run):
+    # Blocked on one line, so that every host's stack is the same whenever it is taken.
+    body = """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        open(f"pid{host}", "w").write(str(os.getpid()))
+        print("step 0"); signal.sigwait([signal.SIGUSR1])
+    """
+    progress = STEPS | {"firstStepTimeoutSeconds": 4}
+    job = run(**in_step(body), progress=progress)
+    job.prints("all hosts are alike, so none is blamed")
+    for host in range(3):
+        os.kill(int((job.folder / f"pid{host}").read_text()), signal.SIGUSR1)
+    status = job.ends(0)
+    assert (status["attempt"], status["failures"]) == (0, [])
+    assert status["timeSpent"]["stalled"] > 0
+
+
+@pytest.mark.parametrize("steps", ["", "print('step 1\\nstep 2')"], ids=["start-up", "same step"])
+def test_a_script_that_always_fails_ends_after_max_restarts(run, steps):
+    body = f"""
+        open(f"supervisor{{attempt}}.{{host}}", "w").write(str(os.getppid()))
+        {steps}
+        host == 1 or forever()
+        raise OSError("no such bucket")
+    """
+    job = run(**in_step(body), progress=STEPS)
+    status = job.ends(1)
+    assert (status["attempt"], status["restarts"], status["reason"]) == (3, 3, "MaxRestartsReached")
+    assert [failure["attempt"] for failure in status["failures"]] == [0, 1, 2, 3]
+    assert status["message"].endswith("OSError: no such bucket; gave up after 3 restarts")
+    first, second, _, last = ((job.folder / f"supervisor{n}.1").read_text() for n in range(4))
+    assert first == second != last, "processes are restarted first, and pods only later"
+
+
+def test_progress_starts_the_count_again(run):
+    body = "print('step', attempt); sys.exit(attempt < 3)"
+    status = run(command=script(body), progress=STEPS, restart={"maxRestarts": 1}).ends(0)
+    assert status["restarts"] == 3
+
+
+def test_a_fatal_exit_code_ends_a_jax_job_at_once(run):
+    job = run(hosts=2, command=plain_jax("sys.exit(42)"), restart={"fatalExitCodes": [42]})
+    status = job.ends(1)
+    assert (status["attempt"], status["reason"]) == (0, "FatalExitCode")
+
+
+def test_a_missing_command_ends_the_job_at_once(run):
+    status = run(hosts=2, command=["pyhton", "train.py"]).ends(1)
+    assert (status["attempt"], status["reason"]) == (0, "CannotRun")
+    assert "'pyhton' was not found" in status["message"]
+
+
+def test_a_host_taken_away_costs_nothing_and_all_hosts_save(run):
+    body = """
+        if attempt == 0:
+            def save(*_):
+                touch(f"saved{host}")
+                sys.exit(host == 0)
+            signal.signal(signal.SIGTERM, save)
+            touch(f"ready{host}"); until("ready0", "ready1", "ready2")
+            if host == 2: os.kill(os.getppid(), signal.SIGTERM)
+            forever()
+    """
+    job = run(**in_step(body), restart={"maxRestarts": 0})
+    status = job.ends(0)
+    assert (status["attempt"], status["restarts"]) == (1, 0)
+    assert brief(status["failures"][0]) == ("Infrastructure", 2, "Terminated")
+    assert len(list(job.folder.glob("saved*"))) == 3
+
+
+@pytest.mark.parametrize(("mode", "kept"), [("InPlace", [0, 2]), ("Recreate", [])])
+def test_only_a_killed_supervisor_is_replaced_unless_the_mode_is_recreate(run, mode, kept):
+    body = """
+        open(f"{attempt}.{host}", "w").write(str(os.getppid()))
+        touch(f"noted{host}"); until("noted0", "noted1", "noted2")
+        if attempt == 0:
+            if host == 1: os.kill(os.getppid(), signal.SIGKILL)
+            forever()
+    """
+    job = run(**in_step(body), restart={"mode": mode})
+    assert brief(job.ends(0)["failures"][0]) == ("Workload", 1, "ContainerExited")
+    pids = [[(job.folder / f"{n}.{host}").read_text() for n in (0, 1)] for host in range(3)]
+    assert [host for host, (old, new) in enumerate(pids) if old == new] == kept
+
+
+def test_a_host_that_is_slow_to_read_is_named(run):
+    job = run(
+        hosts=2,
+        command=script("""
+            import jax, numpy
+            from spmd.jax import Loader, init, make_mesh
+            class Rows:
+                def __len__(self): return 10**6
+                def __getitem__(self, index):
+                    time.sleep(0.5 * host)
+                    return numpy.float32(index)
+            init()
+            for step, batch, mask in Loader(Rows(), make_mesh(), batch_size=2):
+                float(jax.jit(jax.numpy.sum)(batch))
+        """),
+    )
+    job.prints("host job-0-1 waits for its input")

@@ -1,0 +1,144 @@
+"""`spmdjob run --local`, as a user runs it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.jobs import env, eventually, is_alive, losses, manifest, mesh, script
+from tests.testcluster.layout import ROOT
+
+DUMPS_ITS_ENV = script("import json; json.dump(dict(os.environ), open(f'{host}.json', 'w'))")
+STUBBORN = script("""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    child = subprocess.Popen(["sleep", "1000"], start_new_session=sys.platform == "linux")
+    open(f"pids{host}", "w").write(f"{os.getppid()} {os.getpid()} {child.pid}")
+    touch(f"up{host}")
+    forever()
+""")
+
+
+def test_the_example_has_the_same_losses_on_four_hosts_as_in_one_process(run):
+    spec = yaml.safe_load((ROOT / "examples/lm/job.yaml").read_text())["spec"]
+    command = ["python", str(ROOT / spec["command"][1]), "--steps", "8"]
+    alone = losses(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    together = run(**spec | {"command": command})
+    assert together.ends(0)["step"] == 7
+    assert "Hosts: 4, devices: 16" in together.log
+    assert "Gloo" not in together.log
+    assert len(alone) > 1
+    assert losses(together.log) == pytest.approx(alone, abs=2e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_bare_initialize_works_twice_on_loopback_only_and_workers_do_not_join(run, tmp_path):
+    (tmp_path / "train.py").write_text("""if True:
+        import multiprocessing, os, jax
+        from jax.experimental import multihost_utils
+        jax.distributed.initialize()
+        jax.distributed.initialize()
+
+        def in_worker(_):
+            return jax.process_count()
+
+        def addresses(pid):
+            own = {os.path.realpath(f"/proc/{pid}/fd/{n}") for n in os.listdir(f"/proc/{pid}/fd")}
+            rows = [row.split() for table in ("tcp", "tcp6") for row in open(f"/proc/net/{table}")]
+            ours = [row for row in rows if any(link.endswith(f"[{row[9]}]") for link in own)]
+            return {row[1].split(":")[0].removeprefix("0000000000000000FFFF0000") for row in ours}
+
+        if __name__ == "__main__":
+            print("gathered", multihost_utils.process_allgather(jax.process_index()))
+            print("sockets", addresses(os.getpid()) | addresses(os.getppid()))
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print("worker", pool.map(in_worker, [0]))
+    """)
+    job = run(hosts=2, command=["python", "train.py"], restart={"maxRestarts": 0})
+    job.ends(0)
+    assert job.log.count("gathered [0 1]") == 2
+    assert job.log.count("sockets {'0100007F'}") == 2
+    assert job.log.count("worker [1]") == 2
+
+
+def test_a_tpu_job_gets_cpu_devices_and_no_tpu_variables(run):
+    stale = {"TPU_WORKER_ID": "9", "MEGASCALE_SLICE_ID": "9", "SPMD_CHECKPOINT_DIR": "/old"}
+    job = run(
+        accelerator="v4-16",
+        slices=2,
+        command=DUMPS_ITS_ENV,
+        env=env(PJRT_DEVICE="TPU", JAX_PLATFORMS="tpu", WHO="$(SPMD_SLICE_ID)/$(SPMD_HOST_ID)"),
+        caller=stale | {"MINE": "kept"},
+    )
+    job.ends(0)
+    seen = json.loads((job.folder / "3.json").read_text())
+    assert [n for n in seen if n.startswith(("TPU", "MEGA", "PJRT"))] == ["TPU_SKIP_MDS_QUERY"]
+    assert "SPMD_CHECKPOINT_DIR" not in seen
+    assert seen["SPMD_COORDINATOR"].startswith("127.0.0.1:")
+    names = ("JAX_PLATFORMS", "JAX_NUM_CPU_DEVICES", "SPMD_NUM_PROCESSES", "WHO", "MINE")
+    assert [seen[name] for name in names] == ["cpu", "4", "4", "1/1", "kept"]
+
+
+def test_output_keeps_its_stream_its_bytes_and_its_hosts_name(tmp_path):
+    body = r"os.write(1, b'[bold]out \xff\nno end'); os.write(2, b'err\n')"
+    text = json.dumps(manifest(command=script(body))).encode()
+    result = subprocess.run(
+        ["spmdjob", "run", "-", "--local"], input=text, capture_output=True, check=True
+    )
+    assert result.stdout == b"job-0-0 | [bold]out \xff\njob-0-0 | no end\n"
+    assert b"\njob-0-0 | err\n" in result.stderr
+    assert b"\x1b" not in result.stderr
+
+
+def test_a_large_job_is_refused_with_a_flag_that_works(run):
+    spec = {"accelerator": "v6e-256", "slices": 2, "command": DUMPS_ITS_ENV}
+    spec["mesh"] = mesh(data=2, fsdp=64, tensor=4)
+    refused = run(**spec)
+    assert refused.ends(2) is None
+    assert "the job has 128 hosts" in refused.log
+    assert "shrink it with --hosts 2 " in refused.log
+
+    shrunk = run("--hosts", "2", **spec)
+    shrunk.ends(0)
+    assert "4 local hosts in 2 slices" in shrunk.log
+    assert "mesh data=1 x fsdp=4 x tensor=4 (resized to fit)" in shrunk.log
+
+
+def test_a_value_from_the_cluster_must_come_from_the_caller(run):
+    token = [{"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}]
+    refused = run(env=token)
+    refused.ends(2)
+    assert "export TOKEN=" in refused.log
+
+    given = run(env=token, command=["echo", "$(TOKEN)"], caller={"TOKEN": "a$$b"})
+    given.ends(0)
+    assert "| a$$b\n" in given.log
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+def test_no_process_outlives_the_command(run, name):
+    job = run(hosts=2, command=STUBBORN)
+    job.wrote("up0", "up1")
+    pids = [pid for host in "01" for pid in (job.folder / f"pids{host}").read_text().split()]
+    os.killpg(job.process.pid, getattr(signal, name))
+    if name == "SIGKILL":
+        eventually(lambda: not any(map(is_alive, pids)))
+    else:
+        assert job.ends(130)["failures"] == []
+        assert not any(map(is_alive, pids))
+
+
+def test_ctrl_c_gives_every_host_time_to_save_and_is_no_success(run):
+    body = """
+        signal.signal(signal.SIGTERM, lambda *_: (touch(f"saved{host}"), sys.exit(0)))
+        touch(f"up{host}")
+        forever()
+    """
+    job = run(hosts=2, command=script(body))
+    job.wrote("up0", "up1")
+    os.killpg(job.process.pid, signal.SIGINT)
+    assert job.ends(130)["phase"] == "Suspended"
+    assert len(list(job.folder.glob("saved*"))) == 2

@@ -1,0 +1,163 @@
+"""The objects that a job becomes."""
+
+import copy
+
+import pytest
+
+from spmd_supervisor.launch import Launch, expand, prepare
+from spmdjob.api.shape import HostId
+from spmdjob.api.status import Recovery, Status
+from spmdjob.gang import manifests
+from spmdjob.gang.manifests import Installer
+from tests.jobs import env, job
+
+INSTALLER = Installer("operator")
+
+
+def pod(host=(0, 0), **spec):
+    return manifests.pod(job(**spec), HostId(*host), INSTALLER)
+
+
+def main(manifest):
+    return manifest["spec"]["containers"][0]
+
+
+def tpu_variables(host=(0, 0), **spec):
+    """With the values from the slice's ConfigMap filled in, as the kubelet would."""
+    (stored,) = [o["data"] for o in manifests.slice_objects(job(**spec), host[0])] or [{}]
+    entries = [e for e in main(pod(host, **spec))["env"] if e["name"][:3] in ("TPU", "MEG", "PJR")]
+    return {e["name"]: e["value"] if "value" in e else stored[e["name"]] for e in entries}
+
+
+def test_a_tpu_pod_asks_for_its_slices_nodes_and_all_their_chips():
+    spec = pod(accelerator="v6e-8")["spec"]
+    assert spec["nodeSelector"] == {
+        "cloud.google.com/gke-tpu-accelerator": "tpu-v6e-slice",
+        "cloud.google.com/gke-tpu-topology": "2x4",
+    }
+    assert spec["tolerations"] == [
+        {"key": "google.com/tpu", "operator": "Exists", "effect": "NoSchedule"}
+    ]
+    chips = {"google.com/tpu": "8"}
+    assert spec["containers"][0]["resources"] == {"requests": chips, "limits": chips}
+
+
+def test_a_cpu_pod_asks_for_no_tpu():
+    assert tpu_variables(hosts=2, slices=2) == {}
+    assert not {"nodeSelector", "tolerations"} & pod()["spec"].keys()
+
+
+def test_a_single_host_slice_leaves_its_identity_to_the_node():
+    assert tpu_variables(accelerator="v4-8") == {"PJRT_DEVICE": "TPU"}
+
+
+def test_one_slice_has_no_megascale_variables():
+    assert tpu_variables((0, 1), accelerator="v4-16") == {
+        "PJRT_DEVICE": "TPU",
+        "TPU_WORKER_ID": "1",
+        "TPU_WORKER_HOSTNAMES": "job-0-0.job,job-0-1.job",
+    }
+
+
+def test_tpu7x_also_gets_ports():
+    assert tpu_variables((2, 1), accelerator="tpu7x-16", slices=3) == {
+        "PJRT_DEVICE": "TPU",
+        "TPU_WORKER_ID": "1",
+        "TPU_WORKER_HOSTNAMES": "job-2-0.job,job-2-1.job",
+        "TPU_PROCESS_ADDRESSES": "job-2-0.job:8471,job-2-1.job:8471",
+        "TPU_PROCESS_PORT": "8471",
+        "MEGASCALE_NUM_SLICES": "3",
+        "MEGASCALE_SLICE_ID": "2",
+        "MEGASCALE_COORDINATOR_ADDRESS": "job-0-0.job:8080",
+        "MEGASCALE_PORT": "8080",
+    }
+
+
+def test_process_ids_cover_the_job_once():
+    objects = manifests.all_objects(job(accelerator="v4-16", slices=3), INSTALLER, "s")
+    entries = [entry for o in objects if o["kind"] == "Pod" for entry in main(o)["env"]]
+    assert [e["value"] for e in entries if e["name"] == "SPMD_PROCESS_ID"] == list("012345")
+
+
+def test_a_template_adds_to_the_pod_and_is_not_changed():
+    template = {
+        "metadata": {"labels": {"team": "a"}, "annotations": {"gke-gcsfuse/volumes": "true"}},
+        "spec": {
+            "serviceAccountName": "trainer",
+            "nodeSelector": {"cloud.google.com/gke-spot": "true"},
+            "tolerations": [{"key": "spot"}],
+            "volumes": [{"name": "shm", "hostPath": {"path": "/dev/shm"}}],
+            "containers": [
+                {"name": "proxy", "image": "proxy"},
+                {"name": "main", "resources": {"limits": {"memory": "1Gi"}}, "env": env(A="$2")},
+            ],
+        },
+    }
+    given = copy.deepcopy(template)
+    manifest = pod(accelerator="v5e-4", template=template, env=env(A="1", B="b"))
+    spec = manifest["spec"]
+    assert template == given
+    assert {"team", "spmdjob.dev/job"} <= manifest["metadata"]["labels"].keys()
+    assert (len(spec["nodeSelector"]), len(spec["tolerations"])) == (3, 2)
+    assert spec["automountServiceAccountToken"] is True
+    assert spec["volumes"][1:] == given["spec"]["volumes"]
+    assert [container["name"] for container in spec["containers"]] == ["main", "proxy"]
+    assert main(manifest)["resources"]["limits"] == {"google.com/tpu": "4", "memory": "1Gi"}
+    assert main(manifest)["env"][-2:] == env(A="$$2", B="b")
+
+
+def test_a_node_that_kept_failing_is_avoided_beside_the_users_own_affinity():
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {}}
+    base = job(template={"spec": {"affinity": {"nodeAffinity": required}}})
+    status = Status(recovery=Recovery(avoided_nodes=["bad"]))
+    manifest = manifests.pod(base.model_copy(update={"status": status}), HostId(0, 0), INSTALLER)
+    preferred, kept = manifest["spec"]["affinity"]["nodeAffinity"].values()
+    assert preferred[0]["preference"]["matchFields"] == [
+        {"key": "metadata.name", "operator": "NotIn", "values": ["bad"]}
+    ]
+    assert kept == {}
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ({"containers": []}, "it takes only metadata and spec"),
+        ({"metadata": {"name": "x"}}, "template.metadata cannot have name"),
+        ({"metadata": {"labels": {"spmdjob.dev/host": "1"}}}, "cannot set spmdjob.dev/host"),
+        ({"spec": "text"}, "template.spec must be a mapping"),
+        ({"spec": {"hostname": "x"}}, "hostname cannot be set"),
+        ({"spec": {"restartPolicy": "Always"}}, "must be Never"),
+        ({"spec": {"volumes": {"a": 1}}}, "template.spec.volumes must be a list"),
+        ({"spec": {"containers": [{"image": "x"}]}}, "needs a name"),
+        ({"spec": {"containers": [{"name": "train"}]}}, "name it main"),
+        ({"spec": {"containers": [{"name": "main", "args": []}]}}, "use spec.command"),
+        ({"spec": {"containers": [{"name": "main", "env": env(SPMD_JOB="x")}]}}, "reserved"),
+    ],
+)
+def test_a_template_that_would_break_the_pod_is_refused(template, words):
+    assert words in manifests.spec_problem(job(template=template))
+
+
+@pytest.mark.parametrize(
+    ("text", "expanded"),
+    [
+        ("$(A)-$(A)", "1-1"),
+        ("$$(A)", "$(A)"),
+        ("$$$(A)", "$1"),
+        ("$(B) $A $ $() $(A", "$(B) $A $ $() $(A"),
+        ("$(AGAIN)", "$(A)"),
+        ("$(echo $(A))", "$(echo $(A))"),
+    ],
+)
+def test_references_expand_as_in_kubernetes(text, expanded):
+    assert expand(text, {"A": "1", "AGAIN": "$(A)"}) == expanded
+
+
+def test_a_variable_sees_earlier_ones_but_not_the_images_and_a_secret_stays_as_it_is():
+    launch = Launch(1, ["SPMD_JOB"], ["A", "B", "TOKEN", "JAX_COORDINATOR_ADDRESS"], ["TOKEN"])
+    inherited = {"SPMD_JOB": "j", "HOME": "/root", "JAX_COORDINATOR_ADDRESS": "mine:1"}
+    inherited |= {"A": "$(SPMD_JOB)$(SPMD_ATTEMPT)$(B)", "B": "$(A)$(HOME)", "TOKEN": "$$(A)"}
+    of_attempt = {"SPMD_ATTEMPT": "2", "JAX_COORDINATOR_ADDRESS": "ours:1"}
+    command, seen = prepare(launch, ["$(B)", "$(TOKEN)"], inherited, of_attempt)
+    assert command == ["j2$(B)$(HOME)", "$$(A)"]
+    assert seen["JAX_COORDINATOR_ADDRESS"] == "mine:1"
