@@ -162,19 +162,48 @@ def test_only_a_killed_supervisor_is_replaced_unless_the_mode_is_recreate(run, m
     assert [host for host, (old, new) in enumerate(pids) if old == new] == kept
 
 
-def test_a_host_that_is_slow_to_read_is_named(run):
+def test_a_sigterm_from_elsewhere_makes_the_job_resume_and_not_succeed(run, tmp_path):
     job = run(
         hosts=2,
+        checkpointDir=str(tmp_path / "checkpoints"),
+        restart={"maxRestarts": 0},
         command=script("""
+            import numpy
+            from spmd.jax import Checkpointer, Loader, make_mesh
+            mesh = make_mesh()
+            with Checkpointer() as checkpoints:
+                state, start = checkpoints.restore(numpy.zeros(1))
+                epochs = None if attempt == 0 else start + 3
+                for step, _, _ in Loader(numpy.zeros(2), mesh, 2, epochs=epochs, start_step=start):
+                    if (attempt, host, step) == (0, 1, 2): os.kill(os.getpid(), signal.SIGTERM)
+                    list(Loader(numpy.zeros(200), mesh, 20))  # An evaluation's steps do not count.
+                    checkpoints.save(step, state)
+            print("resumed at", start)
+        """),
+    )
+    status = job.ends(0)
+    assert brief(status["failures"][0]) == ("Infrastructure", None, "Interrupted")
+    assert f"resumed at {status['step'] - 2}\n" in job.log
+
+
+@pytest.mark.parametrize(
+    "loop",
+    ["Loader(Rows(), mesh, batch_size=2)", "feed((Rows()[n][None] for n in range(9999)), mesh)"],
+    ids=["Loader", "feed"],
+)
+def test_a_host_that_is_slow_to_read_is_named(run, loop):
+    job = run(
+        hosts=2,
+        command=script(f"""
             import jax, numpy
-            from spmd.jax import Loader, init, make_mesh
+            from spmd.jax import Loader, feed, make_mesh
             class Rows:
                 def __len__(self): return 10**6
                 def __getitem__(self, index):
                     time.sleep(0.5 * host)
                     return numpy.float32(index)
-            init()
-            for step, batch, mask in Loader(Rows(), make_mesh(), batch_size=2):
+            mesh = make_mesh()
+            for step, batch, mask in {loop}:
                 float(jax.jit(jax.numpy.sum)(batch))
         """),
     )

@@ -15,7 +15,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from spmd.errors import DisagreementError, PeerError
 
@@ -47,6 +47,9 @@ class Store(Protocol):
 
 class Gang:
     """Some of a job's processes. All of them must hold the same rounds in the same order."""
+
+    # Over all gangs of this process.
+    seconds_in_rounds: ClassVar[float] = 0.0
 
     def __init__(self, store: Store | None, process: int, members: Iterable[int]) -> None:
         self.process = process
@@ -90,7 +93,9 @@ class Gang:
         post = {"host": self.host, "topic": topic, "value": value}
         if failure is not None:
             post["failure"] = f"{type(failure).__name__}: {failure}"
+        began = time.monotonic()
         verdict = self._hold_round(post, judge)
+        Gang.seconds_in_rounds += time.monotonic() - began
         if failure is not None:
             raise failure
         if "failure" in verdict:

@@ -7,12 +7,14 @@ Checkpointer still learns which data a step came from, and gets to act during an
 from __future__ import annotations
 
 import atexit
+import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
+from spmd import reporting
 from spmd.gang import Gang
 
 # What must stay the same for step k to mean the same batch, by the names that users know.
@@ -75,14 +77,23 @@ def _hand_over(
     _passes.append(current)
     try:
         with closing(steps):
+            asked = _own_clock()
             for step in steps:
+                waited = _own_clock() - asked
                 for watcher in watchers:
                     watcher.before_step(gang)
                 current.step = step.step
+                reporting.progress.report(step.step if current is _passes[0] else None, waited)
                 yield step
+                asked = _own_clock()
     finally:
         _passes.remove(current)
         _ended[:] = [current, *_ended][:_ENDED_KEPT]
+
+
+def _own_clock() -> float:
+    """It stands still during a wait for other hosts, whose slow input is not this host's."""
+    return time.monotonic() - Gang.seconds_in_rounds
 
 
 def order_of(step: int) -> DataOrder | None:

@@ -205,7 +205,9 @@ class Attempt:
             out_of_memory = processes.oom_kills() > self._oom_kills
             # A process that was already dying when we killed it keeps its own exit status.
             ours = killed and returned == -signal.SIGKILL and not out_of_memory
-            if returned == 0:
+            if returned == 0 and notes.exists(self._folder, notes.INTERRUPTED):
+                failure = faults.interrupted(when)
+            elif returned == 0:
                 self._report = replace(self._report, succeeded=True)
             elif not ours:
                 exception = faults.from_note(notes.read(self._folder, notes.EXCEPTION, _NOTE_BYTES))

@@ -45,6 +45,11 @@ def from_exit(returned: int, now: float, *, out_of_memory: bool, exception: Faul
     return Fault(wire.EXIT_CODE, now, code, f"exit code {code}")
 
 
+def interrupted(now: float) -> Fault:
+    summary = "a training process was sent SIGTERM, so the hosts saved and stopped"
+    return Fault(wire.INTERRUPTED, now, shell_code(-signal.SIGTERM), summary)
+
+
 def cannot_run(program: str, error: OSError | ValueError, now: float) -> Fault:
     if isinstance(error, FileNotFoundError):
         fix = "check the first word of `command`, which no shell splits"

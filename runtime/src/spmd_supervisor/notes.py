@@ -15,6 +15,8 @@ FOLDER_VARIABLE = "SPMD_NOTES_DIR"
 STACKS_SIGNAL = signal.SIGURG
 # Written by `spmd`, perhaps of another release: {"step": n, "count": n, "input_wait": seconds}.
 PROGRESS = "progress"
+# Made by `spmd`, empty, before it exits 0 on a SIGTERM that any host's process has had.
+INTERRUPTED = "interrupted"
 # One for each main Python process. That it exists says the process answers STACKS_SIGNAL.
 STACKS_SUFFIX = ".stacks"
 # The last uncaught exception of a main process. It explains a failure, should one follow.
@@ -38,6 +40,10 @@ def read(folder: str, name: str, limit: int, offset: int = 0) -> bytes:
             return file.read(limit)
     except OSError:
         return b""
+
+
+def exists(folder: str, name: str) -> bool:
+    return os.path.exists(os.path.join(folder, name))
 
 
 def main_pids(folder: str) -> set[int]:

@@ -37,12 +37,13 @@ IDLE, RESOLVING, RUNNING, STOPPING = "idle", "resolving", "running", "stopping"
 # Where progress is seen, least telling first.
 OUTPUT, PATTERN, RUNTIME = SOURCES = ("output", "pattern", "runtime")
 # How a command fails.
-EXCEPTION, EXIT_CODE, SIGNAL, OOM_KILLED, CANNOT_RUN = FAULTS = (
+EXCEPTION, EXIT_CODE, SIGNAL, OOM_KILLED, CANNOT_RUN, INTERRUPTED = FAULTS = (
     "Exception",
     "ExitCode",
     "Signal",
     "OOMKilled",
     "CannotRun",
+    "Interrupted",
 )
 
 _Message = TypeVar("_Message")

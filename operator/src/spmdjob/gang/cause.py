@@ -26,7 +26,7 @@ _SIGABRT_EXIT = 134
 # What the frameworks say when the trouble is on another host.
 _ABOUT_A_PEER = re.compile(
     r"Gloo .*failed|gloo/transport|[Cc]oordination ?[Ss]ervice|[Ss]hutdown barrier"
-    r"|distributed service detected fatal errors|remote process exited|SLICE_FAILURE"
+    r"|distributed service detected fatal errors|remote process exited|SLICE_FAILURE|^PeerError"
 )
 
 
@@ -35,13 +35,13 @@ class Rank(IntEnum):
     FATAL = 1
     OWN = 2
     STALL = 3
-    SILENCE = 4
+    UNEXPLAINED = 4
     FOLLOWER = 5
 
 
 def rank(failure: Failure, policy: Restart) -> Rank:
-    if failure.reason == UNRESPONSIVE.reason:
-        return Rank.SILENCE
+    if failure.reason in (UNRESPONSIVE.reason, wire.INTERRUPTED):
+        return Rank.UNEXPLAINED
     if failure.kind is FailureKind.INFRASTRUCTURE:
         return Rank.PLATFORM
     if failure.kind is FailureKind.STALL:
@@ -63,7 +63,8 @@ def describe(failure: Failure, job_name: str) -> str:
     host = blamed(failure)
     subject = f"host {host.name(job_name)}" if host else "the job"
     place = f" on node {failure.node}" if failure.node else ""
-    verb = {FailureKind.STALL: "stalled", FailureKind.INFRASTRUCTURE: "was lost"}
+    taken = "was lost" if host else "was stopped"
+    verb = {FailureKind.STALL: "stalled", FailureKind.INFRASTRUCTURE: taken}
     step = f" at step {failure.step}" if failure.step is not None else ""
     others = "other host" if failure.followers == 1 else "other hosts"
     followed = f" ({failure.followers} {others} followed)" if failure.followers else ""
@@ -88,8 +89,12 @@ def evidence(status: Status, world: World) -> Iterator[Failure]:
         report = host.report_of(status.attempt)
         if trouble := pod_trouble(host, world.now):
             yield to_failure(trouble, host_id, status, world)
-        if report and report.failure:
-            yield to_failure(_reported(report.failure), host_id, status, world)
+        if report and (fault := report.failure):
+            if fault.reason == wire.INTERRUPTED:  # Every host says so, whichever had the signal.
+                trouble = Trouble(fault.reason, fault.summary, time=fault.time)
+                yield to_failure(trouble, None, status, world)
+            else:
+                yield to_failure(_reported(fault), host_id, status, world)
 
 
 def early_exits(status: Status, world: World) -> Iterator[Failure]:

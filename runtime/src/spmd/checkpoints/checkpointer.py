@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from spmd import steps
+from spmd import reporting, steps
 from spmd.checkpoints.folder import require_shared
 from spmd.checkpoints.notice import Notice
 from spmd.gang import Gang
@@ -181,6 +181,7 @@ class BaseCheckpointer:
             if self._gang.leads:
                 saved = "nothing to save" if self._saved is None else f"step {self._saved} saved"
                 _log.warning("stopping on SIGTERM, with %s", saved)
+            reporting.report_interruption()
             raise SystemExit(0)
 
     def _require_later(self, step: int) -> None:
