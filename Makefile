@@ -15,8 +15,8 @@ demo: env ## Train a small language model on four local hosts
 	$(BIN)/spmdjob run examples/lm/job.yaml --local
 
 demo-failure: env ## Watch a host raise, and the job explain it and resume
-	@folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
-	  sed "s|checkpointDir: .*|checkpointDir: $$folder|" examples/failure/job.yaml | spmdjob run - --local
+	@rm -rf .cache/failure-demo
+	$(BIN)/spmdjob run examples/failure/job.yaml --local
 
 test: lint ## Lint, then run every test tier. TESTS=tests/unit runs one
 	$(BIN)/pytest $(TESTS)

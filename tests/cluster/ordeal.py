@@ -1,0 +1,70 @@
+"""Trains in the JAX image, and meets the fault named by its Nth argument in attempt N."""
+
+import itertools
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from spmd.jax import Checkpointer, Loader, make_mesh
+
+JOB, ATTEMPT = os.environ["SPMD_JOB"], int(os.environ["SPMD_ATTEMPT"])
+HOST = int(os.environ["SPMD_PROCESS_ID"])
+FAULT = [*sys.argv[1:], None][ATTEMPT]
+
+
+def wait_for(name):
+    while not Path(name).exists():
+        time.sleep(0.05)
+
+
+def meet_fault(save):
+    Path(f"{FAULT}.{HOST}").touch()
+    while FAULT == "eviction":
+        save()  # Until the SIGTERM comes, when it saves and exits.
+        time.sleep(0.05)
+    if HOST == 0:
+        return
+    if FAULT == "sigkill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if FAULT == "oom":
+        list(b"x" * 2**26 for _ in itertools.count())  # noqa: C400
+    if FAULT != "exception":
+        wait_for(f"{FAULT}.go")
+    raise RuntimeError(FAULT)
+
+
+def add_noise(example, seed):
+    return example | {"x": example["x"] + np.random.default_rng(seed).normal(size=4).astype("f")}
+
+
+@jax.jit
+def train_step(weights, batch, mask):
+    def loss(weights):
+        return ((jax.numpy.tanh(batch["x"] @ weights) - batch["x"][:, 0]) ** 2).mean(where=mask)
+
+    return weights - 0.1 * jax.grad(loss)(weights)
+
+
+mesh = make_mesh()
+rows = {"x": np.random.default_rng(0).normal(size=(100, 4)).astype("f"), "id": np.arange(1, 101)}
+with Checkpointer(f"{JOB}.checkpoints", every=4) as checkpoints:
+    weights, start = checkpoints.restore(np.zeros(4, "f"))
+    loader = Loader(rows, mesh, 16, shuffle=True, epochs=8, transform=add_noise, start_step=start)
+    for step, batch, mask in loader:
+        weights = train_step(weights, batch, mask)
+        seen = multihost_utils.process_allgather(batch["id"], tiled=True).tolist()
+        if HOST == 0:
+            with open(f"{JOB}.rows", "a") as log:
+                print(json.dumps([step, seen]), file=log)
+        checkpoints.save(step, weights)
+        if FAULT and step == 7 * ATTEMPT + 6:
+            meet_fault(lambda step=step, weights=weights: checkpoints.save(step, weights))
+
+Path(f"{JOB}.weights.{HOST}").write_text(json.dumps(np.asarray(weights).tolist()))
