@@ -5,8 +5,10 @@ import signal
 import textwrap
 
 import pytest
+import yaml
 
 from tests.jobs import script
+from tests.testcluster.layout import ROOT
 
 STEPS = {"stepPattern": r"step (\d+)"}
 
@@ -160,6 +162,15 @@ def test_only_a_killed_supervisor_is_replaced_unless_the_mode_is_recreate(run, m
     assert brief(job.ends(0)["failures"][0]) == ("Workload", 1, "ContainerExited")
     pids = [[(job.folder / f"{n}.{host}").read_text() for n in (0, 1)] for host in range(3)]
     assert [host for host, (old, new) in enumerate(pids) if old == new] == kept
+
+
+def test_the_failure_demo_explains_its_failure_and_resumes(run):
+    spec = yaml.safe_load((ROOT / "examples/failure/job.yaml").read_text())["spec"]
+    job = run(**spec | {"command": ["python", str(ROOT / spec["command"][1])]})
+    status = job.ends(0)
+    assert "host job-0-2 failed at step 50: ValueError: record 4711 has no label" in job.log
+    assert (status["restarts"], status["step"]) == (1, 99)
+    assert job.log.count("step 0 loss") == 1
 
 
 def test_a_sigterm_from_elsewhere_makes_the_job_resume_and_not_succeed(run, tmp_path):
