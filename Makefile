@@ -4,9 +4,11 @@ UV := $(BIN)/uv
 export PATH := $(BIN):$(PATH)
 # JAX and libtpu ask a cloud metadata address unless this is set.
 export TPU_SKIP_MDS_QUERY := 1
+# torch_xla is built for no other platform.
+HAS_TORCH := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 
 .DEFAULT_GOAL := help
-.PHONY: help demo demo-failure test lint bench env env-dev cluster-up cluster-down images generate constraints
+.PHONY: help demo demo-failure test lint bench env env-dev env-torch cluster-up cluster-down images generate constraints
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -45,6 +47,7 @@ generate: env ## Write the CRD from the models
 
 env: .venv/.env ## Create .venv with the project, JAX and (on x86-64 Linux) libtpu
 env-dev: .venv/.env-dev
+env-torch: .venv-torch/.env ## Create .venv-torch with the project and PyTorch/XLA (x86-64 Linux)
 
 $(UV): constraints/installer.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed, and this is %d.%d. Name another: make PYTHON=python3.12" % sys.version_info[:2])'
@@ -62,6 +65,22 @@ INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --
 	$(INSTALL) --editable '.[jax,operator]' --group dev
 	@touch $@
 
+.venv-torch/.pytorch: constraints/torch-conda.txt constraints/torch-installer.txt images/torch-xla/install_pytorch.py | $(UV)
+	@[ -n "$(HAS_TORCH)" ] || { echo "PyTorch/XLA exists only for x86-64 Linux." >&2; exit 1; }
+	$(UV) run --quiet --no-project --isolated --python $(BIN)/python \
+	  --with-requirements constraints/torch-installer.txt \
+	  images/torch-xla/install_pytorch.py constraints/torch-conda.txt .venv-torch
+	@touch $@
+
+.venv-torch/.env: .venv-torch/.pytorch pyproject.toml constraints/torch.txt
+	$(UV) pip install --quiet --compile-bytecode --python .venv-torch/bin/python \
+	  --constraints constraints/torch.txt --editable '.[torch]' --group torch-dev
+	@touch $@
+
 constraints: $(UV) ## Pin what pyproject.toml asks for; UPGRADE=--upgrade moves the pins
-	$(UV) pip compile --quiet pyproject.toml --universal --python-version 3.11 --all-extras \
+	$(UV) pip compile --quiet pyproject.toml --universal --python-version 3.11 --extra jax --extra operator \
 	  --group dev --group tpu --no-header --no-annotate $(UPGRADE) --output-file constraints/main.txt
+	{ echo torch; sed -n 's/^\([a-z][^ ]*\).*/\1/p' constraints/torch-conda.txt; } | \
+	  $(UV) pip compile --quiet pyproject.toml --python-platform x86_64-manylinux_2_28 --python-version 3.12 \
+	  --extra torch --group torch-dev --excludes /dev/stdin --no-header --no-annotate $(UPGRADE) \
+	  --output-file constraints/torch.txt

@@ -43,7 +43,7 @@ def build():
         "TAG": "dev",
     }
     print("Building the images", flush=True)
-    run(ROOT / "images" / "build", env=os.environ | settings)
+    run(ROOT / "images" / "build", "operator", "jax", env=os.environ | settings)
     stock = ["--target=dependencies", f"--build-arg=BASE={PYTHON}", "--build-arg=VARIANT=cpu"]
     stock += ["--layers", "--file=images/jax/Containerfile", f"--tag={STOCK_JAX}"]
     run(*_BUILDAH, "build", *options, *stock, ROOT, cwd=ROOT)
