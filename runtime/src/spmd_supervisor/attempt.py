@@ -1,4 +1,4 @@
-"""One run of the command, from waiting for names until none of its processes is left."""
+"""One attempt on one host, from waiting for names until none of its processes is left."""
 
 from __future__ import annotations
 
@@ -7,23 +7,21 @@ import contextlib
 import math
 import os
 import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from spmd_supervisor import faults, notes, processes, wire
-from spmd_supervisor.launch import Launch, attempt_variables, prepare
+from spmd_supervisor.child import Child
+from spmd_supervisor.launch import Launch, altered_identity, attempt_variables, prepare
 from spmd_supervisor.names import await_names
 from spmd_supervisor.output import Output
 from spmd_supervisor.pattern import StepPattern
-from spmd_supervisor.progress import Progress
 from spmd_supervisor.stacks import collect_stacks
 
 _LOOK_SECONDS = 0.1
 _DRAIN_SECONDS = 1.0
-_NOTE_BYTES = 256 * 1024
 # A killed process leaves it behind, and libtpu then refuses to start.
 _LIBTPU_LOCK = "/tmp/libtpu_lockfile"
 
@@ -42,13 +40,9 @@ class Attempt:
         self._output, self._on_change = output, on_change
         self._report = wire.Report(order.attempt, wire.RESOLVING)
         self._pattern = StepPattern(order.step_pattern)
-        self._progress = Progress(time.monotonic())
-        self._folder = ""
-        self._child: subprocess.Popen[bytes] | None = None
-        self._oom_kills = 0
+        self._children: list[Child] = []
         self._kill_at = math.inf
         self._stopped = False
-        # Those that we sent SIGTERM. What they do from then on is neither success nor failure.
         self._asked_to_end: set[int] = set()
         self._wake = asyncio.Event()
         self._resolving: asyncio.Task[None] | None = None
@@ -56,19 +50,20 @@ class Attempt:
 
     @property
     def report(self) -> wire.Report:
-        return self._progress.added_to(self._report, time.monotonic())
+        if not self._children:
+            return self._report
+        now = time.monotonic()
+        # The processes step together, but each waits for its own input.
+        reports = [child.progress.added_to(self._report, now) for child in self._children]
+        return replace(reports[0], input_wait=max(report.input_wait for report in reports))
 
     @property
     def exit_code(self) -> int:
         """As a shell would give it."""
         if self._report.failure is not None:
             return self._report.failure.exit_code
-        returned = self._returned
-        return faults.shell_code(-signal.SIGTERM if returned is None else returned)
-
-    @property
-    def _returned(self) -> int | None:
-        return self._child.returncode if self._child else None
+        returned = [child.returned or 0 for child in self._children] or [-signal.SIGTERM]
+        return max(map(faults.shell_code, returned))
 
     def amend(self, order: wire.Order) -> None:
         """Take what may change while the command runs."""
@@ -81,8 +76,10 @@ class Attempt:
     def stop(self, grace_seconds: float) -> None:
         if self._report.state == wire.RUNNING:
             self.look()  # What happened before the stop still counts.
-            if grace_seconds > 0 and self._returned is None:
+            if grace_seconds > 0 and not self._have_all_ended():
                 self._asked_to_end = self.forward(signal.SIGTERM)
+                for child in self._children:
+                    child.asked_to_end = True
             self._change(state=wire.STOPPING)
         elif self._resolving is not None:
             self._resolving.cancel()
@@ -93,9 +90,8 @@ class Attempt:
     def forward(self, number: int) -> set[int]:
         """Signal the command, and through any wrapper its main Python processes, but not their
         helpers: a loader's worker that dies first would keep its parent from saving."""
-        if self._child is None or self._report.state == wire.IDLE:
-            return set()
-        table, mains = processes.parents(), notes.main_pids(self._folder)
+        table = processes.parents()
+        mains = {pid for child in self._children for pid in notes.main_pids(child.folder)}
         targets = processes.descendants(os.getpid(), table, leaves=mains)
         targets |= mains & processes.of_command(table)
         processes.send(targets, number)
@@ -103,89 +99,92 @@ class Attempt:
 
     def look(self) -> None:
         """Take in what the command has done since the last look."""
+        children = {child.pid: child for child in self._children if child.returned is None}
         for pid, returned in processes.reap():
-            if self._child is not None and pid == self._child.pid:
-                self._child.returncode = returned
+            if pid in children:
+                children[pid].ended(returned)
                 self._wake.set()
-        if self._child is None or self._report.state == wire.IDLE:
+        if not self._children or self._report.state == wire.IDLE:
             return
-        now, before = time.monotonic(), self.report
+        now, had_advanced = time.monotonic(), self.report.advanced
         if unseen := self._output.take_unseen():
-            self._progress.saw_output(self._pattern.steps(unseen), now)
-        # The runtime rewrites this note in place, so a single read could be half old.
-        note = notes.read(self._folder, notes.PROGRESS, 256)
-        if note and note == notes.read(self._folder, notes.PROGRESS, 256):
-            self._progress.saw_note(note, now)
-        if self._report.failure is None and not self._asked_to_end:
-            self._look_for_noted_failure()
+            self._children[0].progress.saw_output(self._pattern.steps(unseen), now)
+        for child in self._children:
+            child.read_notes(now)
         self._change(notice=faults.one_line(self._pattern.problem))
-        if self.report.advanced != before.advanced:
+        # Once all have ended, the report waits a moment for the last of their output.
+        if not self._have_all_ended():
+            self._change(failure=self._first_failure())
+        if self.report.advanced != had_advanced:
             self._on_change()
 
     async def run(self) -> None:
-        with tempfile.TemporaryDirectory(prefix="attempt-", dir=self._notes_parent()) as folder:
-            self._folder = folder
-            variables = attempt_variables(self.number, self._order.coordinator)
-            command, env = prepare(self._launch, self._command, os.environ, variables)
-            peers = filter(None, env.get("TPU_WORKER_HOSTNAMES", "").split(","))
-            self._resolving = asyncio.create_task(
-                await_names(peers, self._order.addresses, self._tell_of_wait)
+        variables = attempt_variables(self.number, self._order.coordinator)
+        copies = [
+            prepare(self._launch, self._command, os.environ, variables, index)
+            for index in range(self._launch.processes)
+        ]
+        if problem := altered_identity(self._launch, copies[0][1]):
+            self._fail_to_start(
+                wire.Fault(wire.CANNOT_RUN, time.time(), 1, faults.one_line(problem))
             )
-            if self._stopped:
-                self._resolving.cancel()
-            await asyncio.wait([self._resolving])
-            if not self._stopped and self._start(command, {**env, notes.FOLDER_VARIABLE: folder}):
-                await self._watch()
+        elif await self._names_resolve(copies[0][1]):
+            # In a pod, in the volume that holds the supervisor: the image may be read-only.
+            parent = None if self._launch.local else os.path.dirname(os.path.dirname(__file__))
+            with tempfile.TemporaryDirectory(prefix="attempt-", dir=parent) as folder:
+                if self._start(copies, folder):
+                    await self._watch()
                 await self._finish()
         self._change(state=wire.IDLE)
 
-    def _notes_parent(self) -> str | None:
-        # In a pod, the volume that holds the supervisor: the image's own files may be read-only.
-        return None if self._launch.local else os.path.dirname(os.path.dirname(__file__))
+    async def _names_resolve(self, env: dict[str, str]) -> bool:
+        def tell(problem: str) -> None:
+            self._change(notice=faults.one_line(problem))
 
-    def _tell_of_wait(self, problem: str) -> None:
-        self._change(notice=faults.one_line(problem))
+        if not self._stopped:
+            peers = filter(None, env.get("TPU_WORKER_HOSTNAMES", "").split(","))
+            self._resolving = asyncio.create_task(await_names(peers, self._order.addresses, tell))
+            await asyncio.wait([self._resolving])
+        return not self._stopped
 
-    def _start(self, command: list[str], env: dict[str, str]) -> bool:
+    def _start(self, copies: list[tuple[list[str], dict[str, str]]], folder: str) -> bool:
         if self.number > 0 and not self._launch.local:
             self._output.remark(f"attempt {self.number} starts")
         self._output.forget()
-        self._progress = Progress(time.monotonic())
-        self._oom_kills = processes.oom_kills()
-        try:
-            self._child = subprocess.Popen(
-                command,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=self._output.stdout,
-                stderr=self._output.stderr,
-                preexec_fn=os.setpgrp,
-            )
-        except (OSError, ValueError) as error:
-            fault = faults.cannot_run(command[0], error, time.time())
-            self._output.remark(fault.summary)
-            self._change(failure=fault, notice="")
-            return False
+        for index, (command, env) in enumerate(copies):
+            try:
+                self._children.append(Child(command, env, f"{folder}/{index}", self._output))
+            except (OSError, ValueError) as error:
+                self._fail_to_start(faults.cannot_run(command[0], error, time.time()))
+                return False
         self._change(state=wire.RUNNING, notice="")
         return True
 
+    def _fail_to_start(self, fault: wire.Fault) -> None:
+        self._output.remark(fault.summary)
+        self._change(failure=fault, notice="")
+
     async def _watch(self) -> None:
-        while time.monotonic() < self._kill_at and not self._command_is_over():
+        while time.monotonic() < self._kill_at and not self._is_over():
             timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._wake.set)
             await self._wake.wait()
             timer.cancel()
             self._wake.clear()
             self.look()
 
-    def _command_is_over(self) -> bool:
-        if self._returned is None:
+    def _have_all_ended(self) -> bool:
+        return all(child.returned is not None for child in self._children)
+
+    def _is_over(self) -> bool:
+        if not self._have_all_ended():
             return False
         # A shell dies of SIGTERM at once, while the script that it started is still saving.
         return not (self._asked_to_end and self._asked_to_end & processes.parents().keys())
 
     async def _finish(self) -> None:
-        ended, killed = time.time(), self._returned is None
         self._report = replace(self._report, state=wire.STOPPING)
+        for child in self._children:
+            child.killed = True
         while left := processes.of_command(processes.parents()):
             processes.send(left, signal.SIGKILL)
             await asyncio.sleep(0.01)
@@ -193,39 +192,22 @@ class Attempt:
         if not self._launch.local:
             with contextlib.suppress(OSError):
                 os.unlink(_LIBTPU_LOCK)
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        while not self._output.drained() and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
+        await self._output.drain(_DRAIN_SECONDS)
         self.look()
-        self._judge_exit(ended, killed=killed)
+        for child in self._children:
+            child.explain_with(self._output.tail(wire.MAX_DETAIL))
+        succeeded = sum(child.succeeded for child in self._children) == self._launch.processes
+        self._report = replace(self._report, succeeded=succeeded, failure=self._first_failure())
 
-    def _judge_exit(self, when: float, *, killed: bool) -> None:
-        failure, returned = self._report.failure, self._returned
-        if failure is None and not self._asked_to_end and returned is not None:
-            out_of_memory = processes.oom_kills() > self._oom_kills
-            # A process that was already dying when we killed it keeps its own exit status.
-            ours = killed and returned == -signal.SIGKILL and not out_of_memory
-            if returned == 0 and notes.exists(self._folder, notes.INTERRUPTED):
-                failure = faults.interrupted(when)
-            elif returned == 0:
-                self._report = replace(self._report, succeeded=True)
-            elif not ours:
-                exception = faults.from_note(notes.read(self._folder, notes.EXCEPTION, _NOTE_BYTES))
-                failure = faults.from_exit(
-                    returned, when, out_of_memory=out_of_memory, exception=exception
-                )
-        if failure is not None and not failure.detail:
-            failure = replace(failure, detail=self._output.tail(wire.MAX_DETAIL))
-        self._report = replace(self._report, failure=failure)
-
-    def _look_for_noted_failure(self) -> None:
-        if note := notes.read(self._folder, notes.FAILURE, _NOTE_BYTES):
-            self._change(failure=faults.from_note(note))
+    def _first_failure(self) -> wire.Fault | None:
+        found = [child.failure for child in self._children if child.failure is not None]
+        ranked = sorted(found, key=lambda fault: (faults.is_about_a_peer(fault), fault.time))
+        return ranked[0] if ranked else self._report.failure
 
     async def _answer(self, request: int) -> None:
         stacks = ""
         if request and self._report.state == wire.RUNNING:
-            stacks = await collect_stacks(self._folder)
+            stacks = await collect_stacks([child.folder for child in self._children])
         self._change(stacks_request=request, stacks=stacks)
 
     def _change(self, **fields: object) -> None:

@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import json
+import re
 import signal
 from dataclasses import replace
 
 from spmd_supervisor import wire
 from spmd_supervisor.output import last_lines
 from spmd_supervisor.wire import Fault
+
+# What the frameworks say when the trouble is on another host.
+_ABOUT_A_PEER = re.compile(
+    r"Gloo .*failed|gloo/transport|[Cc]oordination ?[Ss]ervice|[Ss]hutdown barrier"
+    r"|distributed service detected fatal errors|remote process exited|SLICE_FAILURE|^PeerError"
+)
+
+
+def is_about_a_peer(fault: Fault) -> bool:
+    # An abort's reason is in the output before it. Other output may mention anything.
+    aborted = fault.exit_code == shell_code(-signal.SIGABRT)
+    return bool(_ABOUT_A_PEER.search(fault.detail if aborted else fault.summary))
 
 
 def one_line(text: str) -> str:

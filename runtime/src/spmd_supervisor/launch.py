@@ -13,6 +13,13 @@ SECRET_VARIABLE = "SPMD_SUPERVISOR_SECRET"
 POD_UID_VARIABLE = "SPMD_SUPERVISOR_POD_UID"
 
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+_PROCESS_IDS = ("SPMD_PROCESS_ID", "JAX_PROCESS_ID", "JOB_COMPLETION_INDEX")
+_COPIES = {
+    "TPU_WORKER_ID": "SPMD_HOST_ID",
+    "MEGASCALE_SLICE_ID": "SPMD_SLICE_ID",
+    "MEGASCALE_NUM_SLICES": "SPMD_NUM_SLICES",
+}
+_SUSPECT = "an admission webhook or a device plugin has changed it"
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
 
@@ -29,6 +36,9 @@ class Launch:
     opaque: list[str] = field(default_factory=list)
     # With envFrom the names are not known beforehand, so every variable may be referred to.
     env_from: bool = False
+    # Copies of the command, which divide the devices among them.
+    processes: int = 1
+    gpus: bool = False
     # Local mode's socket. It also means that the supervisor must end when its input closes.
     listen_fd: int | None = None
 
@@ -63,18 +73,42 @@ def prepare(
     command: Sequence[str],
     inherited: Mapping[str, str],
     of_attempt: Mapping[str, str],
+    index: int = 0,
 ) -> tuple[list[str], dict[str, str]]:
-    """The command and its environment, from the supervisor's own and the attempt's variables."""
+    """The command and environment of the host's process `index`."""
     env = {k: v for k, v in inherited.items() if k not in (SECRET_VARIABLE, POD_UID_VARIABLE)}
     visible = env if launch.env_from else launch.injected
     known = {name: env[name] for name in visible if name in env and name not in launch.declared}
     known.update(of_attempt)
+    known.update({name: str(int(known[name]) + index) for name in _PROCESS_IDS if name in known})
     for name in launch.declared:
         if name in env:  # An optional Secret may be absent.
             known[name] = env[name] if name in launch.opaque else expand(env[name], known)
     env.update(known)
     _add_defaults(env, launch)
+    if launch.gpus and launch.processes > 1:
+        env["CUDA_VISIBLE_DEVICES"] = _share_of_gpus(launch, env, index)
     return [expand(word, known) for word in command], env
+
+
+def altered_identity(launch: Launch, env: Mapping[str, str]) -> str | None:
+    """GKE's admission is closed, and may rewrite these. A host with the wrong ones would hang."""
+    ours = set(launch.injected) - set(launch.declared)
+    for name, source in _COPIES.items():
+        if name in ours and env.get(name) != env[source]:
+            return f"{name} arrived as {env.get(name)!r}, not {env[source]!r}; {_SUSPECT}"
+    if "TPU_WORKER_HOSTNAMES" in ours:
+        names = env.get("TPU_WORKER_HOSTNAMES", "")
+        hosts = int(env["SPMD_NUM_PROCESSES"]) // int(env["SPMD_NUM_SLICES"])
+        if names.count(",") + 1 != hosts:
+            return f"TPU_WORKER_HOSTNAMES arrived as {names[:60]!r}, not {hosts} names; {_SUSPECT}"
+    return None
+
+
+def _share_of_gpus(launch: Launch, env: Mapping[str, str], index: int) -> str:
+    visible = env.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(launch.devices)))
+    count = launch.devices // launch.processes
+    return ",".join(visible.split(",")[index * count : (index + 1) * count])
 
 
 def _add_defaults(env: dict[str, str], launch: Launch) -> None:
@@ -86,4 +120,6 @@ def _add_defaults(env: dict[str, str], launch: Launch) -> None:
     # Also when a TPU-shaped job computes on the CPU, so that its mesh still fits.
     counted = "xla_force_host_platform_device_count" in env.get("XLA_FLAGS", "")
     if env.get("JAX_PLATFORMS") == "cpu" and not counted:
-        env.setdefault("JAX_NUM_CPU_DEVICES", str(launch.devices))
+        env.setdefault("JAX_NUM_CPU_DEVICES", str(launch.devices // launch.processes))
+    # torch_xla's count. Only its CPU client reads it.
+    env.setdefault("CPU_NUM_DEVICES", str(launch.devices // launch.processes))

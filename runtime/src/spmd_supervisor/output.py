@@ -7,10 +7,12 @@ to their end, since a process that cannot be killed may hold them open.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import select
 import threading
+import time
 
 _CHUNK = 64 * 1024
 _TAIL = 16 * 1024
@@ -53,8 +55,13 @@ class Output:
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
         return last_lines("\n".join(lines), limit)
 
-    def drained(self) -> bool:
-        return not select.select(self._sources, [], [], 0)[0] and not self._busy
+    async def drain(self, seconds: float) -> None:
+        """Wait, but no longer than this, until all that has been written has been passed on."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            if not select.select(self._sources, [], [], 0)[0] and not self._busy:
+                return
+            await asyncio.sleep(0.01)
 
     def _pipe_to(self, destination: int, *, record: bool) -> int:
         source, sink = os.pipe()
@@ -64,7 +71,7 @@ class Output:
 
     def _copy(self, source: int, destination: int, record: bool) -> None:
         while True:
-            # Busy from before the read, so that `drained` never misses a chunk in hand.
+            # Busy from before the read, so that `drain` never misses a chunk in hand.
             select.select([source], [], [])
             self._busy.add(source)
             chunk = os.read(source, _CHUNK)

@@ -11,7 +11,6 @@ import math
 import os
 import signal
 import socket
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -52,9 +51,7 @@ class Supervisor:
                 )
                 self._server.announce()
                 await self._attempt.run()
-        deadline = time.monotonic() + 2
-        while not self._output.drained() and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
+        await self._output.drain(2)
         return self._attempt.exit_code if self._attempt else _NEVER_RAN
 
     def _listener(self) -> socket.socket:

@@ -29,6 +29,8 @@ MAX_DETAIL = 4000
 MAX_STACKS = 16000
 MAX_STEP = 2**53
 NO_ATTEMPT = -1
+# Between the stacks of one process and the next.
+NEXT_PROCESS = "\f"
 
 # An order's actions.
 RUN, STOP, EXIT = "run", "stop", "exit"
