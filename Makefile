@@ -21,16 +21,18 @@ demo-failure: env ## Watch a host raise, and the job explain it and resume
 	$(BIN)/spmdjob run examples/failure/job.yaml --local
 
 test: lint ## Lint, then run every test tier. TESTS=tests/unit runs one
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(TESTS)
 
-lint: env-dev ## Check style, types, import rules and that generated files are current
+lint: env-dev $(if $(HAS_TORCH),env-torch) ## Check style, types, import rules and that generated files are current
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/mypy
+	$(if $(HAS_TORCH),$(BIN)/mypy --python-executable .venv-torch/bin/python --python-version 3.12 \
+	  --cache-dir .mypy_cache/torch runtime/src/spmd/torch/*.py)
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python tools/generate.py --check
 
-bench: env-dev ## Run the benchmarks. BENCH=feeding runs one
+bench: env-dev $(if $(HAS_TORCH),env-torch) ## Run the benchmarks. BENCH=feeding runs one
 	$(BIN)/python -m benchmarks $(BENCH)
 
 cluster-up: env ## Start the test cluster, with the chart installed (Linux, as root)
@@ -72,14 +74,16 @@ INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --
 	  images/torch-xla/install_pytorch.py constraints/torch-conda.txt .venv-torch
 	@touch $@
 
+# The import proves the environment, and leaves the bytecode that halves every later start.
 .venv-torch/.env: .venv-torch/.pytorch pyproject.toml constraints/torch.txt
 	$(UV) pip install --quiet --compile-bytecode --python .venv-torch/bin/python \
 	  --constraints constraints/torch.txt --editable '.[torch]' --group torch-dev
+	PYTHONDONTWRITEBYTECODE= PJRT_DEVICE=CPU .venv-torch/bin/python -c 'import spmd.torch'
 	@touch $@
 
 constraints: $(UV) ## Pin what pyproject.toml asks for; UPGRADE=--upgrade moves the pins
 	$(UV) pip compile --quiet pyproject.toml --universal --python-version 3.11 --extra jax --extra operator \
-	  --group dev --group tpu --no-header --no-annotate $(UPGRADE) --output-file constraints/main.txt
+	  --group dev --group tpu --group gpu --no-header --no-annotate $(UPGRADE) --output-file constraints/main.txt
 	{ echo torch; sed -n 's/^\([a-z][^ ]*\).*/\1/p' constraints/torch-conda.txt; } | \
 	  $(UV) pip compile --quiet pyproject.toml --python-platform x86_64-manylinux_2_28 --python-version 3.12 \
 	  --extra torch --group torch-dev --excludes /dev/stdin --no-header --no-annotate $(UPGRADE) \

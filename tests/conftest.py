@@ -11,6 +11,14 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The cluster's tests mostly wait, so `make test` runs the other tiers beside them."""
+    for item in items:
+        group = "cluster" if "cluster" in item.fixturenames else "others"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 def _fail_a_skip_in_ci(report):
     if report.skipped and os.environ.get("CI") == "true":
         report.outcome = "failed"

@@ -80,6 +80,19 @@ GOOD = {
     "slices on some axes": manifest(hosts=2, slices=6, mesh=mesh(a=6, b=(2, 2))),
     "the longest name": manifest("a" * 59),
     "the longest name for 64 hosts": manifest("a" * 58, accelerator="v6e-256"),
+    "gpus": manifest(
+        accelerator="nvidia-h100-mega-80gb",
+        hosts=2,
+        devicesPerHost=8,
+        processesPerHost=2,
+        mesh=mesh(data=4, model=4),
+    ),
+    "capacity": manifest(
+        capacity={"reservation": "projects/p/reservations/r", "placementPolicy": "p"}
+    ),
+    "limits": manifest(startTimeoutSeconds=1, activeDeadlineSeconds=1, ttlSecondsAfterFinished=0),
+    "the longest name for 2,240 hosts": manifest("a" * 25, accelerator="v5p-17920"),
+    "the longest name for 2,304 hosts": manifest("a" * 21, accelerator="tpu7x-18432", slices=11),
     "a null": manifest(slices=None, topology=None),
     "a secret": manifest(env=[{"name": "T", "valueFrom": {"secretKeyRef": {"name": "s"}}}]),
     "policies": manifest(
@@ -149,6 +162,16 @@ BAD = {
     "a long name": (manifest("a" * 60), "60 characters, too many for legal host names"),
     "a long name for 64 hosts": (manifest("a" * 59, accelerator="v6e-256"), "allows 58"),
     "a long name for 11 slices": (manifest("a" * 59, slices=11), "allows 58"),
+    "a long name for 2,240 hosts": (manifest("a" * 26, accelerator="v5p-17920"), "allows 25"),
+    "a long name for 2,304 hosts": (manifest("a" * 22, accelerator="tpu7x-18432"), "allows 21"),
+    "a GPU with no type": (manifest(accelerator="nvidia-"), "unknown accelerator"),
+    "a topology for GPUs": (manifest(accelerator="nvidia-l4", topology="2x2"), "is for TPUs"),
+    "processes on a TPU": (manifest(accelerator="v4-8", processesPerHost=2), "runs one process"),
+    "processes that split no devices": (
+        manifest(accelerator="nvidia-l4", devicesPerHost=4, processesPerHost=3),
+        "3 processes cannot divide 4 devices",
+    ),
+    "two ways to pay": (manifest(capacity={"spot": True, "reservation": "r"}), "keep one"),
     "a reserved variable": (manifest(env=env(SPMD_ATTEMPT="1")), "SPMD_ATTEMPT cannot be set"),
     "a variable twice": (manifest(env=env(A="1") * 2), "uplicate value"),
     "two values": (manifest(env=[{"name": "A", **_WORD}]), "both value and valueFrom"),

@@ -107,9 +107,10 @@ class Namespace:
         lists = {"containers": [main], "volumes": [shared]}
         return {"spec": pod | {key: [*ours, *pod.get(key, [])] for key, ours in lists.items()}}
 
-    def submit(self, name="job", **spec):
-        spec = {"image": images.PYTHON, "template": self.template()} | spec
-        self.cluster.send("POST", self.jobs, manifest(name, **spec))
+    def submit(self, name="job", labels=None, **spec):
+        job = manifest(name, **{"image": images.PYTHON, "template": self.template()} | spec)
+        job["metadata"]["labels"] = labels
+        self.cluster.send("POST", self.jobs, job)
         return Job(self, name)
 
     def items(self, plural):

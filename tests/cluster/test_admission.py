@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from spmdjob.api.accelerators import GENERATIONS
 from spmdjob.api.job import SPMDJob
+from spmdjob.api.spec import FIXED_FIELDS
 from tests.jobs import BAD, GOOD, env, manifest, mesh
 
 DRY_RUN = "?dryRun=All&fieldValidation=Strict"
@@ -52,6 +53,10 @@ def random_jobs():
     for generation in GENERATIONS:
         for size in (1, 2, 4, 8, 16, 24, 32, 64, 128, 384, 2048, 8192, 17920, 18432, 18560):
             yield manifest(accelerator=f"{generation.name}-{size}")
+    for name, size in itertools.product(("v5p", "tpu7x"), range(8064, 17920, 1408)):
+        shape = SPMDJob.from_manifest(manifest(accelerator=f"{name}-{size}", slices=12)).spec.shape
+        for length in (shape.longest_name_for_host_lists + extra for extra in (0, 1)):
+            yield manifest("a" * length, accelerator=f"{name}-{size}", slices=12)
     sides = itertools.product((2, 4, 8), repeat=3)
     for topology, name in itertools.product(sides, ("v4-256", "v5p-256", "tpu7x-16")):
         yield manifest(accelerator=name, topology="x".join(map(str, topology)))
@@ -92,6 +97,7 @@ def test_kubectl_apply_prints_the_reason(cluster):
         {"accelerator": "v5p-256"},
         {"topology": None},
         {"slices": 2},
+        {"capacity": {"spot": True}},
         {"hosts": 16},
         {"devicesPerHost": 4},
         {"mesh": mesh(model=8, data=8)},
@@ -103,18 +109,25 @@ def test_kubectl_apply_prints_the_reason(cluster):
     ],
     ids=lambda edit: next(iter(edit)),
 )
-def test_what_the_pods_are_made_from_cannot_be_edited(cluster, namespace, edit):
+def test_what_the_pods_are_made_from_can_be_edited_only_in_part_and_while_suspended(
+    cluster, namespace, edit
+):
     job = namespace.submit(
         accelerator="v5p-128",
         topology="4x4x4",
         mesh=mesh(data=8, model=8),
         env=env(A="1", B="2"),
-        suspend=True,
+        template={"spec": {"serviceAccountName": "absent"}},
     )
+    (field,) = edit
     status, text = cluster.request("PATCH", job.path, {"spec": edit})
     assert status == 422
-    assert f"spec.{next(iter(edit))}: " in text
-    assert "cannot change once the job is created" in text
+    assert f"spec.{field}: " in text
+    assert "cannot change" in text
+
+    job.patch(suspend=True)
+    status, text = cluster.request("PATCH", job.path, {"spec": edit})
+    assert ("cannot change" in text) == (field in FIXED_FIELDS)
 
 
 def test_policies_can_be_edited(namespace):

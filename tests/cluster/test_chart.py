@@ -36,6 +36,7 @@ def test_the_chart_lints_with_every_value_set(cluster):
         "affinity": {"nodeAffinity": {}},
         "priorityClassName": "high",
         "podAnnotations": {"a": "b: c"},
+        "networkPolicy": {"namespaces": ["default"]},
     }
     cluster.run(
         "helm", "lint", "--strict", "charts/spmdjob", "--values=-", input=json.dumps(values)
@@ -54,7 +55,7 @@ def test_the_chart_lints_with_every_value_set(cluster):
         ("delete", "services"),
         ("patch", "nodes"),
         ("update", "spmdjobs"),
-        ("delete", "spmdjobs"),
+        ("create", "spmdjobs"),
     ],
 )
 def test_the_operator_lacks_rights_that_it_does_not_need(cluster, verb, resource):
@@ -69,6 +70,30 @@ def test_the_operator_lacks_rights_that_it_does_not_need(cluster, verb, resource
 
     assert allowed("list", "spmdjobs")
     assert not allowed(verb, resource)
+
+
+@pytest.mark.parametrize(("role", "verbs"), [("view", {"list"}), ("edit", {"list", "create"})])
+def test_the_built_in_roles_cover_jobs_but_not_their_status(cluster, role, verbs):
+    def ours():
+        rules = cluster.get(f"/apis/rbac.authorization.k8s.io/v1/clusterroles/{role}")["rules"]
+        return [rule for rule in rules if rule["apiGroups"] == ["spmdjob.dev"]]
+
+    rules = eventually(ours)
+    assert {resource for rule in rules for resource in rule["resources"]} == {"spmdjobs"}
+    assert {verb for rule in rules for verb in rule["verbs"]} & {"list", "create"} == verbs
+
+
+def test_with_roles_alone_slices_still_keep_to_their_pools(cluster, namespace, two_host_pools):
+    lifecycle.install_chart(f"--set=namespaces={{{namespace.name}}}")
+    try:
+        eventually(lambda: len(cluster.operators()) == 2)
+        assert cluster.get(ROLE) is None
+        job = namespace.submit(**two_host_pools, slices=2, command=script("pass"))
+        job.reaches("Succeeded")
+        nodes = {host: pod["spec"]["nodeName"] for host, pod in job.pods().items()}
+        assert {nodes["0-0"], nodes["0-1"]} in ({"tpu-1", "tpu-2"}, {"tpu-3", "tpu-4"})
+    finally:
+        lifecycle.install_chart()
 
 
 def test_the_operators_pod_passes_the_restricted_level(cluster):

@@ -211,6 +211,37 @@ def test_a_job_runs_under_the_restricted_pod_security_level(cluster, namespace):
     assert job.reaches("Failed")["message"].endswith("KeyError: 1000")
 
 
+def test_default_pods_pass_the_baseline_level_and_the_hardware_check_passes(
+    cluster, namespace, two_host_pools
+):
+    level = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "baseline"}}}
+    cluster.send("PATCH", namespace.core, level)
+    spec = yaml.safe_load((ROOT / "examples/hardware-check/job.yaml").read_text())["spec"]
+    job = namespace.submit(**spec | two_host_pools | {"template": None})
+    assert job.reaches("Succeeded")["restarts"] == 1
+    nodes = {host: pod["spec"]["nodeName"] for host, pod in job.pods().items()}
+    assert {nodes["0-0"], nodes["0-1"]} in ({"tpu-1", "tpu-2"}, {"tpu-3", "tpu-4"})
+    report = "".join(job.log(host) for host in nodes)
+    assert "All 7 checks passed on cpu" in report
+
+
+def test_a_suspended_job_resumes_from_its_checkpoint_on_more_slices(namespace):
+    job = namespace.submit(
+        image=images.JAX,
+        command=["python", "/app/examples/resume/train.py", "--epochs", "100000"],
+        checkpointDir="/shared/checkpoints",
+    )
+    job.until(lambda: "step 25 " in job.log("0-0"))
+    job.patch(suspend=True)
+    job.reaches("Suspended")
+    saved = max(int(path.name) for path in (namespace.folder / "checkpoints").glob("[0-9]*"))
+    epochs = str(saved // 32 + 2)
+    command = ["python", "/app/examples/resume/train.py", "--epochs", epochs]
+    job.patch(suspend=False, slices=2, command=command, mesh=[{"name": "rows", "size": 2}])
+    assert job.reaches("Succeeded")["restarts"] == 0
+    assert f"Hosts: 2, steps already done: {saved + 1}\n" in job.log("0-0")
+
+
 def test_a_name_can_be_used_again_at_once(cluster, namespace):
     stubborn = script("signal.signal(signal.SIGTERM, signal.SIG_IGN); touch('up'); until('go')")
     first = namespace.submit(hosts=2, command=stubborn)

@@ -4,32 +4,10 @@ import contextlib
 import socket
 
 from spmd_supervisor import wire
+from tests.cluster.obedient import OBEDIENT, finished, running
 from tests.jobs import eventually, script
 from tests.testcluster.layout import CACHING_DNS, NODES
 from tests.testcluster.lifecycle import OPERATOR_NAMESPACE
-
-# Every host steps until the test says otherwise. It saves on SIGTERM, and exits 0.
-OBEDIENT = script("""
-    import itertools
-    signal.signal(signal.SIGTERM, lambda *_: (touch(f"saved{attempt}.{host}"), sys.exit(0)))
-    touch(f"up{attempt}.{host}")
-    for step in itertools.count():
-        print("step", step)
-        time.sleep(0.2)
-        if os.path.exists(f"fail{attempt}.{host}"): raise RuntimeError("told to")
-        if os.path.exists("finish"): break
-""")
-
-
-def running(job, namespace, attempt, hosts):
-    job.reaches("Running", attempt=attempt)
-    job.until(lambda: len(list(namespace.folder.glob(f"up{attempt}.*"))) == hosts)
-    return job.uids()
-
-
-def finished(job, namespace):
-    (namespace.folder / "finish").touch()
-    return job.reaches("Succeeded")
 
 
 def replaced(before, after):
@@ -61,8 +39,11 @@ def cut_off(cluster, *nodes):
 def test_an_exception_restarts_the_processes_and_keeps_the_pods(namespace):
     job = namespace.submit(hosts=3, command=OBEDIENT, progress={"stepPattern": r"step (\d+)"})
     uids = running(job, namespace, 0, 3)
+    lock = ["exec", "job-0-0", "--", "sh", "-c"]
+    namespace.kubectl(*lock, "mkdir -p /tmp; touch /tmp/libtpu_lockfile")
     (namespace.folder / "fail0.1").touch()
     assert running(job, namespace, 1, 3) == uids
+    namespace.kubectl(*lock, "test ! -e /tmp/libtpu_lockfile")
     status = finished(job, namespace)
     assert (status["restarts"], causes(status)) == (1, [("Workload", "Exception", 0, 1)])
     assert "RuntimeError: told to" in job.events()["Exception"]
@@ -87,7 +68,6 @@ def test_an_eviction_lets_all_save_and_the_new_pods_name_is_not_taken_from_a_cac
     uids = running(job, namespace, 0, 4)
     old = job.pods()["0-2"]["status"]["podIP"]
     job.evict("0-2")
-    job.says(f"to resolve to 10.244.{NODES[job.pods()['0-2']['spec']['nodeName']].number}.")
     assert replaced(uids, running(job, namespace, 1, 4)) == ["0-2"]
     new = job.pods()["0-2"]["status"]["podIP"]
     assert new != old
@@ -101,13 +81,39 @@ def test_a_suspended_job_saves_frees_its_pods_and_resumes_for_nothing(namespace)
     job = namespace.submit(hosts=2, command=OBEDIENT, restart={"maxRestarts": 0})
     running(job, namespace, 0, 2)
     job.patch(suspend=True)
-    job.says("no pods are held")
+    job.reaches("Suspended", message="suspended until spec.suspend is false")
     assert job.pods() == {}
     assert len(list(namespace.folder.glob("saved0.*"))) == 2
     job.patch(suspend=False)
     running(job, namespace, 1, 2)
     status = finished(job, namespace)
     assert (status["restarts"], status["failures"]) == (0, [])
+
+
+def test_a_maintenance_taint_makes_the_slice_save_and_move(cluster, namespace, two_host_pools):
+    job = namespace.submit(**two_host_pools, command=OBEDIENT, restart={"maxRestarts": 0})
+    running(job, namespace, 0, 2)
+    before = [pod["spec"]["nodeName"] for pod in job.pods().values()]
+    taint = "cloud.google.com/impending-node-termination:NoSchedule"
+    cluster.run("kubectl", "taint", "node", before[1], taint)
+    try:
+        running(job, namespace, 1, 2)
+    finally:
+        cluster.run("kubectl", "taint", "node", before[1], f"{taint}-")
+    assert not {pod["spec"]["nodeName"] for pod in job.pods().values()} & set(before)
+    assert len(list(namespace.folder.glob("saved0.*"))) == 2
+    assert causes(finished(job, namespace)) == [("Infrastructure", "Maintenance", 0, 1)]
+
+
+def test_a_deadline_gives_time_to_save_and_the_job_is_deleted_after_its_time(cluster, namespace):
+    job = namespace.submit(hosts=2, command=OBEDIENT)
+    running(job, namespace, 0, 2)
+    job.patch(activeDeadlineSeconds=1)
+    assert job.reaches("Failed")["reason"] == "DeadlineExceeded"
+    assert len(list(namespace.folder.glob("saved0.*"))) == 2
+    job.frees_its_chips()
+    job.patch(ttlSecondsAfterFinished=5)
+    eventually(lambda: cluster.get(job.path) is None and not job.pods())
 
 
 def test_filling_its_own_disk_is_the_workloads_fault(namespace):

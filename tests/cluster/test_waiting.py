@@ -12,7 +12,10 @@ def test_jobs_that_cannot_start_say_why_while_a_good_one_succeeds(namespace):
     setup = {"name": "setup", "image": images.NO_PYTHON, "command": ["sh", "-c", "echo no; exit 7"]}
     waiting = {
         "cannot pull the image localhost/misspelt:dev": {"image": "localhost/misspelt:dev"},
-        "and 13 more cannot be scheduled: 0/5 nodes are available": {"accelerator": "v5p-128"},
+        "no node pool with gke-tpu-accelerator=tpu-v5p-slice": {"accelerator": "v5p-128"},
+        "cannot be scheduled: 0/5 nodes are available: 1 Insufficient cpu": with_pod(
+            containers=[{"name": "main", "resources": {"requests": {"cpu": 999}}}]
+        ),
         'serviceaccount "absent" not found': with_pod(serviceAccountName="absent"),
         'secret "absent" not found': {"env": secret},
     }
@@ -48,7 +51,7 @@ def test_no_process_starts_until_the_last_host_is_admitted(cluster, namespace):
     quotas = f"{namespace.core}/resourcequotas"
     cluster.send("POST", quotas, {"metadata": {"name": "few"}, "spec": {"hard": {"pods": "1"}}})
     job = namespace.submit(hosts=2, command=script("touch(f'ran{host}')"))
-    job.says("exceeded quota: few")
+    assert job.says("exceeded quota: few")["reason"] == "OverQuota"
     job.until(lambda: [pod["status"]["phase"] for pod in job.pods().values()] == ["Running"])
     assert list(namespace.folder.iterdir()) == []
 

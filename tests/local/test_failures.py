@@ -125,6 +125,16 @@ def test_a_fatal_exit_code_ends_a_jax_job_at_once(run):
     assert (status["attempt"], status["reason"]) == (0, "FatalExitCode")
 
 
+def test_a_jax_job_succeeds_though_host_0_finishes_long_before_the_others(run):
+    body = """
+        import atexit, jax
+        jax.distributed.initialize()
+        atexit.register(touch, f"leaving{host}")
+        if host: until("leaving0")
+    """
+    assert run(hosts=2, command=script(body)).ends(0)["attempt"] == 0
+
+
 def test_a_missing_command_ends_the_job_at_once(run):
     status = run(hosts=2, command=["pyhton", "train.py"]).ends(1)
     assert (status["attempt"], status["reason"]) == (0, "CannotRun")

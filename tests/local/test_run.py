@@ -82,6 +82,38 @@ def test_a_tpu_job_gets_cpu_devices_and_no_tpu_variables(run):
     assert [seen[name] for name in names] == ["cpu", "4", "4", "1/1", "kept"]
 
 
+def test_a_script_with_flags_runs_as_several_processes_on_each_gpu_host(run):
+    body = """
+        import argparse, jax
+        from jax.experimental import multihost_utils
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--coordinator_address")
+        parser.add_argument("--num_processes", type=int)
+        parser.add_argument("--process_id", type=int)
+        jax.distributed.initialize(**vars(parser.parse_args()))
+        if (attempt, host) == (0, 3): os.kill(os.getpid(), signal.SIGKILL)
+        ids = multihost_utils.process_allgather(host)
+        on = os.environ["SPMD_HOST_ID"]
+        os.write(1, f"{host} on {on} has {jax.local_device_count()} of {ids}\\n".encode())
+    """
+    flags = ["--coordinator_address=$(SPMD_COORDINATOR)", "--num_processes=$(SPMD_NUM_PROCESSES)"]
+    job = run(
+        accelerator="nvidia-l4",
+        hosts=2,
+        devicesPerHost=4,
+        processesPerHost=2,
+        command=[*script(body), *flags, "--process_id=$(SPMD_PROCESS_ID)"],
+    )
+    (failure,) = job.ends(0)["failures"]
+    assert (failure["host"], failure["reason"]) == (1, "Signal")
+    for process in range(4):
+        assert f"{process} on {process // 2} has 2 of [0 1 2 3]" in job.log
+
+
+def test_a_deadline_exits_124(run):
+    assert run(command=["sleep", "1000"], activeDeadlineSeconds=1).ends(124)["attempt"] == 0
+
+
 def test_output_keeps_its_stream_its_bytes_and_its_hosts_name(tmp_path):
     body = r"os.write(1, b'[bold]out \xff\nno end'); os.write(2, b'err\n')"
     text = json.dumps(manifest(command=script(body))).encode()

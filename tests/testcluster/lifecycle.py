@@ -68,7 +68,7 @@ def install_chart(*options):
     repository, tag = images.OPERATOR.split(":")
     settings = flags(
         namespace=OPERATOR_NAMESPACE,
-        set=f"image.repository={repository},image.tag={tag}",
+        set=f"image.repository={repository},image.tag={tag},placement.patienceSeconds=15",
         timeout="3m",
     )
     install = ["helm", "upgrade", "--install", "--create-namespace", "--wait"]

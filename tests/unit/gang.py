@@ -5,9 +5,11 @@ from dataclasses import replace
 from spmd_supervisor import wire
 from spmd_supervisor.wire import Fault, Report
 from spmdjob.api.shape import HostId
+from spmdjob.api.spec import Spec
 from spmdjob.api.status import Status
 from spmdjob.gang.decide import decide
-from spmdjob.gang.world import Host, Pod, World
+from spmdjob.gang.names import revision
+from spmdjob.gang.world import Host, Node, Pod, World
 from tests.jobs import job
 
 PEER_ERROR = "JaxRuntimeError: Gloo all-reduce failed: Connection closed by peer"
@@ -43,7 +45,7 @@ class Gang:
         while self.decide(after=1 if self.hosts else 0).phase != "Running":
             assert not self.status.phase.final, self.status
             self.obey()
-        self.report(*range(len(self.ids)), fresh=True, state=wire.RUNNING)
+        self.report(*range(self.shape.hosts), fresh=True, state=wire.RUNNING)
 
     def obey(self):
         for pod in (*self.actions.delete, *self.actions.force_delete):
@@ -51,12 +53,17 @@ class Gang:
         for host_id in self.actions.create:
             name, attempt = host_id.name("node"), self.status.attempt
             pod = Pod(host_id, f"{name}@{self.now}", attempt, self.now, name, f"ip-{attempt}", True)
-            self.hosts[host_id] = Host(pod, Report(), connected=True)
+            pod = replace(pod, round=self.status.recovery.round, revision=revision(self.job))
+            self.hosts[host_id] = Host(pod, Report(), True, node=Node(pool=f"pool-{host_id.slice}"))
         if self.status.recovery.stop:
             heard = [
                 n for n, i in enumerate(self.ids) if i in self.hosts and self.hosts[i].connected
             ]
             self.report(*heard, attempt=self.status.attempt, state=wire.IDLE)
+
+    def respecify(self, **changes):
+        spec = Spec.model_validate(self.job.spec.to_json() | changes)
+        self.job, self.shape = self.job.model_copy(update={"spec": spec}), spec.shape
 
     def host(self, *numbers, **fields):
         for host_id in (self.ids[number] for number in numbers):

@@ -12,7 +12,7 @@ from spmd_supervisor import wire
 from spmd_supervisor.wire import Fault, Report
 from spmdjob.api.status import Phase, Status
 from spmdjob.gang.decide import decide
-from spmdjob.gang.world import Host, Pod, Trouble, World
+from spmdjob.gang.world import Host, Node, Pod, Trouble, World
 from tests.jobs import job
 
 LAST_STEP = 12
@@ -237,7 +237,7 @@ class Simulation:
                 operator.reports.get(pod.uid),
                 connected=silent is None,
                 silent_since=silent if pod.running else None,
-                node_unready_since=noticed if noticed and noticed < self.now else None,
+                node=Node(noticed if noticed and noticed < self.now else None),
             )
         return World(self.now, self.job.spec.shape, hosts)
 
@@ -277,7 +277,10 @@ class Simulation:
                 machine.pod = replace(machine.pod, expired=True)
         for host_id in actions.create:
             yield
-            pod = Pod(host_id, str(next(self.uids)), operator.job.status.attempt, self.now)
+            status = operator.job.status
+            pod = Pod(
+                host_id, str(next(self.uids)), status.attempt, self.now, round=status.recovery.round
+            )
             self.machines.setdefault(host_id, Machine(pod))
 
     def deliver(self):

@@ -6,7 +6,8 @@ import pytest
 
 from spmd_supervisor import wire
 from spmdjob.api.status import FailureKind
-from spmdjob.gang.world import Trouble
+from spmdjob.cli.wording import exit_code
+from spmdjob.gang.world import Node, Trouble
 from tests.unit.gang import PEER_ERROR, Gang
 
 EVICTED = Trouble("Evicted", "evicted")
@@ -106,7 +107,7 @@ def test_a_lost_pod_is_replaced_alone_and_its_slice_is_told_its_address():
 def test_a_lost_node_takes_its_tpu_slice_and_is_forced_only_after_a_while(spec, doomed):
     gang = Gang(**spec)
     gang.silence(0)
-    gang.host(0, node_unready_since=gang.now)
+    gang.host(0, node=Node(gang.now))
     assert gang.settle().reason == "NodeLost"
     assert gang.numbers(gang.actions.delete) == doomed
     gang.pod(0, deleted=True)
@@ -127,7 +128,7 @@ def test_a_dead_node_is_blamed_even_before_kubernetes_has_noticed():
 @pytest.mark.parametrize("since", [1000, -math.inf], ids=["not ready", "not in the cache"])
 def test_training_goes_on_under_a_node_that_only_looks_lost(since):
     gang = Gang()
-    gang.host(0, node_unready_since=since)
+    gang.host(0, node=Node(since))
     assert gang.decide(after=100).phase == "Running"
     assert not gang.actions.touch_pods
 
@@ -206,6 +207,57 @@ def test_a_finished_job_is_final_and_frees_every_chip():
     del gang.hosts[1, 1]
     assert gang.decide(after=11) == status
     assert (gang.numbers(gang.actions.expire), gang.actions.create) == ([1, 2], ())
+
+
+def test_an_error_that_speaks_of_preemption_is_still_the_workloads():
+    gang = Gang()
+    gang.fail(0, "RuntimeError: preempted while saving: RESOURCE_EXHAUSTED", detail="Traceback")
+    failure = gang.settle()
+    assert (failure.kind, failure.reason, failure.message) == ("Workload", "Exception", "Traceback")
+
+
+def test_a_spec_that_changed_unseen_stops_the_old_pods_in_good_order_and_for_nothing():
+    gang = Gang()
+    gang.respecify(slices=1, image="newer")
+    gang.decide()
+    assert (gang.actions.order.grace_seconds, gang.actions.touch_pods) == (30, False)
+    gang.obey()
+    gang.decide()
+    assert (len(gang.actions.delete), gang.actions.create) == (4, ())
+    gang.obey()
+    gang.start()
+    assert (len(gang.hosts), gang.status.restarts, gang.status.failures) == (2, 0, [])
+
+
+def test_the_start_timeout_is_for_each_attempt_and_does_not_count_suspension():
+    gang = Gang(startTimeoutSeconds=100)
+    gang.decide(after=1000)
+    del gang.hosts[0, 1]
+    gang.settle()
+    assert gang.decide(after=90).phase == "Restarting"
+    gang.respecify(suspend=True)
+    gang.decide()
+    gang.respecify(suspend=False)
+    gang.decide(after=1000)
+    assert gang.decide(after=90).phase == "Pending"
+    status = gang.decide(after=11)
+    assert (status.phase, exit_code(status)) == ("Failed", 3)
+    assert status.message.startswith("attempt 1 did not start within 100 s: ")
+
+
+def test_the_deadline_counts_from_the_last_resume():
+    gang = Gang(activeDeadlineSeconds=100)
+    gang.decide(after=90)
+    gang.respecify(suspend=True)
+    for _ in range(2):
+        gang.decide()
+        gang.obey()
+    gang.respecify(suspend=False)
+    gang.start()
+    assert gang.decide(after=90).reason == "Running"
+    assert gang.decide(after=11).reason == "Stopping"
+    gang.obey()
+    assert (gang.decide().reason, gang.status.attempt) == ("DeadlineExceeded", 1)
 
 
 def test_status_stays_small_however_much_fails():

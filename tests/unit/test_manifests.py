@@ -1,21 +1,24 @@
 """The objects that a job becomes."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 
-from spmd_supervisor.launch import Launch, expand, prepare
+from spmd_supervisor.launch import Launch, altered_identity, expand, prepare
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import Recovery, Status
 from spmdjob.gang import manifests
-from spmdjob.gang.manifests import Installer
+from spmdjob.gang.scheduling import Site
+from spmdjob.gang.variables import host_lists
 from tests.jobs import env, job
 
-INSTALLER = Installer("operator")
+SITE = Site("operator")
 
 
 def pod(host=(0, 0), **spec):
-    return manifests.pod(job(**spec), HostId(*host), INSTALLER)
+    return manifests.pod(job(**spec), HostId(*host), SITE)
 
 
 def main(manifest):
@@ -74,9 +77,80 @@ def test_tpu7x_also_gets_ports():
 
 
 def test_process_ids_cover_the_job_once():
-    objects = manifests.all_objects(job(accelerator="v4-16", slices=3), INSTALLER, "s")
+    objects = manifests.all_objects(job(accelerator="v4-16", slices=3), SITE, "s")
     entries = [entry for o in objects if o["kind"] == "Pod" for entry in main(o)["env"]]
     assert [e["value"] for e in entries if e["name"] == "SPMD_PROCESS_ID"] == list("012345")
+
+
+@pytest.mark.parametrize(
+    ("capacity", "labels", "taints"),
+    [
+        ({"spot": True}, {"gke-spot": "true"}, ["gke-spot"]),
+        ({"flexStart": True}, {"gke-flex-start": "true"}, ["gke-flex-start", "gke-queued"]),
+        ({"reservation": "r"}, {"reservation-name": "r"}, []),
+        (
+            {"reservation": "projects/p/reservations/r", "placementPolicy": "fast"},
+            {"reservation-name": "r", "reservation-project": "p", "placement-policy-name": "fast"},
+            [],
+        ),
+    ],
+)
+def test_capacity_gives_gkes_selectors_and_tolerations(capacity, labels, taints):
+    spec = pod(accelerator="nvidia-l4", capacity=capacity)["spec"]
+    labels = {"gke-accelerator": "nvidia-l4"} | labels
+    assert spec["nodeSelector"] == {f"cloud.google.com/{key}": labels[key] for key in labels}
+    keys = [toleration["key"] for toleration in spec["tolerations"]]
+    assert keys == ["nvidia.com/gpu", *(f"cloud.google.com/{taint}" for taint in taints)]
+
+
+def as_the_supervisor_sees(container, **changed):
+    launch = Launch.from_json(container["command"][-1])
+    return launch, {entry["name"]: entry.get("value") for entry in container["env"]} | changed
+
+
+@pytest.mark.parametrize(
+    ("visible", "shares"),
+    [({}, ["0,1", "2,3"]), ({"CUDA_VISIBLE_DEVICES": "a,b,c,d"}, ["a,b", "c,d"])],
+)
+def test_each_process_of_a_gpu_host_sees_its_own_devices(visible, shares):
+    container = main(
+        pod((0, 1), accelerator="nvidia-l4", hosts=2, devicesPerHost=4, processesPerHost=2)
+    )
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "4"}
+    launch, inherited = as_the_supervisor_sees(container, **visible)
+    seen = [prepare(launch, [], inherited, {}, index)[1] for index in range(2)]
+    assert [one["CUDA_VISIBLE_DEVICES"] for one in seen] == shares
+    assert [(one["JAX_PROCESS_ID"], one["JAX_NUM_PROCESSES"]) for one in seen] == [
+        ("2", "4"),
+        ("3", "4"),
+    ]
+    assert "JAX_PLATFORMS" not in seen[0]
+
+
+@pytest.mark.parametrize(
+    ("changed", "words"),
+    [
+        ({}, None),
+        ({"TPU_WORKER_ID": "0"}, "TPU_WORKER_ID arrived as '0', not '1'"),
+        ({"MEGASCALE_NUM_SLICES": "3"}, "MEGASCALE_NUM_SLICES arrived as '3', not '2'"),
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, "arrived as 'localhost', not 2 names"),
+    ],
+)
+def test_tpu_variables_that_were_changed_on_the_way_are_named(changed, words):
+    container = main(pod((1, 1), accelerator="v4-16", slices=2))
+    arrived = as_the_supervisor_sees(container, **{"TPU_WORKER_HOSTNAMES": "a,b"} | changed)
+    problem = altered_identity(*arrived)
+    assert words in problem if words else problem is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+@pytest.mark.parametrize("accelerator", ["v5p-17920", "tpu7x-18432"])
+def test_the_longest_name_allowed_is_the_longest_that_a_process_can_start_with(accelerator):
+    shape = job(accelerator=accelerator).spec.shape
+    name = "a" * shape.longest_name_for_host_lists
+    subprocess.run(["/bin/true"], env=host_lists(name, shape, 0), check=True)
+    with pytest.raises(OSError, match="too long"):
+        subprocess.run(["/bin/true"], env=host_lists(name + "a", shape, 0), check=True)
 
 
 def test_a_template_adds_to_the_pod_and_is_not_changed():
@@ -110,7 +184,7 @@ def test_a_node_that_kept_failing_is_avoided_beside_the_users_own_affinity():
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {}}
     base = job(template={"spec": {"affinity": {"nodeAffinity": required}}})
     status = Status(recovery=Recovery(avoided_nodes=["bad"]))
-    manifest = manifests.pod(base.model_copy(update={"status": status}), HostId(0, 0), INSTALLER)
+    manifest = manifests.pod(base.model_copy(update={"status": status}), HostId(0, 0), SITE)
     preferred, kept = manifest["spec"]["affinity"]["nodeAffinity"].values()
     assert preferred[0]["preference"]["matchFields"] == [
         {"key": "metadata.name", "operator": "NotIn", "values": ["bad"]}
@@ -124,6 +198,7 @@ def test_a_node_that_kept_failing_is_avoided_beside_the_users_own_affinity():
         ({"containers": []}, "it takes only metadata and spec"),
         ({"metadata": {"name": "x"}}, "template.metadata cannot have name"),
         ({"metadata": {"labels": {"spmdjob.dev/host": "1"}}}, "cannot set spmdjob.dev/host"),
+        ({"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "q"}}}, "to the job's labels"),
         ({"spec": "text"}, "template.spec must be a mapping"),
         ({"spec": {"hostname": "x"}}, "hostname cannot be set"),
         ({"spec": {"restartPolicy": "Always"}}, "must be Never"),

@@ -67,9 +67,9 @@ spec:
             description: The program to run and the hardware to run it on.
             properties:
               accelerator:
-                description: 'One slice: cpu, or a TPU name such as v3-8, v4-32, v5e-16 (or v5litepod-16),
-                  v5p-128, v6e-256 or tpu7x-128.'
-                maxLength: 32
+                description: 'One slice: a TPU name such as v3-8, v4-32, v5e-16 (or v5litepod-16), v5p-128,
+                  v6e-256 or tpu7x-128; a GKE GPU type such as nvidia-l4; or cpu.'
+                maxLength: 63
                 type: string
               topology:
                 maxLength: 16
@@ -87,13 +87,21 @@ spec:
                 maximum: 100000
                 minimum: 1
                 type: integer
-                description: Hosts per slice, for cpu (default 1). On TPU it follows from the accelerator.
+                description: Hosts per slice, for GPUs and cpu (default 1). On TPU it follows from the
+                  accelerator.
               devicesPerHost:
                 maximum: 1024
                 minimum: 1
                 type: integer
-                description: Virtual devices per host, for cpu (default 1). On TPU it follows from the
-                  accelerator, except that 4 makes v5e-8 or v6e-8 two hosts and not one.
+                description: GPUs, or virtual CPU devices, per host (default 1). On TPU it follows from
+                  the accelerator, except that 4 makes v5e-8 or v6e-8 two hosts and not one.
+              processesPerHost:
+                description: 'For GPUs and cpu: copies of the command on each host, which divide its devices
+                  among them.'
+                maximum: 64
+                minimum: 1
+                type: integer
+                default: 1
               image:
                 description: The image that every host runs. It needs python3, 3.9 or later, on its PATH.
                 maxLength: 1024
@@ -188,6 +196,33 @@ spec:
                 description: A pod template (metadata and spec) laid over the generated pod. The training
                   container is named main.
                 x-kubernetes-preserve-unknown-fields: true
+              capacity:
+                description: How the nodes are paid for and provided. Unset, they are on demand.
+                properties:
+                  spot:
+                    description: Use Spot VMs.
+                    type: boolean
+                    default: false
+                  reservation:
+                    pattern: ^(projects/[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/reservations/)?[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                    type: string
+                    description: A reservation's name, or projects/PROJECT/reservations/NAME for another
+                      project's.
+                  flexStart:
+                    description: Use flex-start VMs, queued or not.
+                    type: boolean
+                    default: false
+                  placementPolicy:
+                    pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                    type: string
+                    description: The node pool's placement or workload policy. GKE needs one to make a
+                      multi-host tpu7x.
+                type: object
+                default: {}
+                x-kubernetes-validations:
+                - rule: '[self.?spot.orValue(false), self.?flexStart.orValue(false), has(self.reservation)].filter(x,
+                    x).size() <= 1'
+                  message: spot, reservation and flexStart exclude one another; keep one
               restart:
                 description: What happens when a host fails. All hosts always restart together.
                 properties:
@@ -241,9 +276,26 @@ spec:
                     default: 1800
                 type: object
                 default: {}
+              startTimeoutSeconds:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: How long each attempt may wait for all its hosts before the job fails. Time
+                  queued in Kueue or suspended does not count.
+              activeDeadlineSeconds:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: Fail the job, after time to save, this long after status.startTime.
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: Delete the job, and so its logs, this long after it has succeeded or failed.
               suspend:
                 description: True gives the hosts time to save, then removes the pods. False starts them
-                  again.
+                  again. While it is true, slices, mesh, image, command, env, template and capacity may
+                  change.
                 type: boolean
                 default: false
             required:
@@ -252,9 +304,10 @@ spec:
             - command
             type: object
             x-kubernetes-validations:
-            - rule: (self.accelerator == 'cpu' || self.accelerator.matches('^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'))
-              messageExpression: '"unknown accelerator %s; use cpu, or a TPU such as v5e-16, of the generations
-                v3, v4, v5e, v5litepod, v5p, v6e, tpu7x".format([self.accelerator])'
+            - rule: ((self.accelerator == 'cpu' || self.accelerator.matches('^nvidia-[a-z0-9]([-a-z0-9]*[a-z0-9])?$'))
+                || self.accelerator.matches('^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'))
+              messageExpression: '"unknown accelerator %s; use cpu, a GPU such as nvidia-l4, or a TPU
+                such as v5e-16, from v3, v4, v5e, v5litepod, v5p, v6e, tpu7x".format([self.accelerator])'
               fieldPath: .accelerator
             - rule: '!(self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
                 && self.accelerator.matches(''^(v3)-'')) || (int(self.accelerator.split(''-'')[1]) in
@@ -384,9 +437,20 @@ spec:
                 / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)), (int(self.accelerator.split(''-'')[1])
                 / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1))])'
               fieldPath: .topology
-            - rule: self.accelerator != 'cpu' || !has(self.topology)
-              message: topology is for TPUs; with cpu, use hosts and devicesPerHost
+            - rule: '!((self.accelerator == ''cpu'' || self.accelerator.matches(''^nvidia-[a-z0-9]([-a-z0-9]*[a-z0-9])?$'')))
+                || (!has(self.topology))'
+              message: topology is for TPUs; use hosts and devicesPerHost
               fieldPath: .topology
+            - rule: '!(self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$''))
+                || (self.processesPerHost == 1)'
+              message: a TPU host runs one process; leave processesPerHost out
+              fieldPath: .processesPerHost
+            - rule: '!((self.accelerator == ''cpu'' || self.accelerator.matches(''^nvidia-[a-z0-9]([-a-z0-9]*[a-z0-9])?$''))
+                && self.processesPerHost > 0) || (self.?devicesPerHost.orValue(1) % self.processesPerHost
+                == 0)'
+              messageExpression: '"%d processes cannot divide %d devices; make devicesPerHost a multiple
+                of processesPerHost".format([self.processesPerHost, self.?devicesPerHost.orValue(1)])'
+              fieldPath: .processesPerHost
             - rule: '!(self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
                 && has(self.devicesPerHost)) || (self.devicesPerHost == ((int(self.accelerator.split(''-'')[1])
                 / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'')
@@ -423,36 +487,41 @@ spec:
               messageExpression: '"GKE cannot join %d slices of %s: that needs multi-host slices of v4
                 or later; use one larger slice".format([self.slices, self.accelerator])'
               fieldPath: .slices
-            - rule: '!((self.accelerator == ''cpu'' || self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')))
-                || (self.slices * (self.accelerator == ''cpu'' ? self.?hosts.orValue(1) : ((int(self.accelerator.split(''-'')[1])
-                / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) <= 4 || (self.accelerator.matches(''^(v5e|v5litepod|v6e)-'')
-                && int(self.accelerator.split(''-'')[1]) == 8 && self.?devicesPerHost.orValue(1) != 4)
-                ? 1 : (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
-                ? 2 : 1)) / 4)) <= 100000)'
-              messageExpression: '"the job has %d hosts; the limit is 100000".format([self.slices * (self.accelerator
-                == ''cpu'' ? self.?hosts.orValue(1) : ((int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+            - rule: '!(((self.accelerator == ''cpu'' || self.accelerator.matches(''^nvidia-[a-z0-9]([-a-z0-9]*[a-z0-9])?$''))
+                || self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')))
+                || (self.slices * (self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+                ? ((int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
                 ? 2 : 1)) <= 4 || (self.accelerator.matches(''^(v5e|v5litepod|v6e)-'') && int(self.accelerator.split(''-'')[1])
                 == 8 && self.?devicesPerHost.orValue(1) != 4) ? 1 : (int(self.accelerator.split(''-'')[1])
-                / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) / 4))])'
-            - rule: '!((self.accelerator == ''cpu'' || self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')))
+                / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) / 4) : self.?hosts.orValue(1))
+                <= 100000)'
+              messageExpression: '"the job has %d hosts; the limit is 100000".format([self.slices * (self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+                ? ((int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+                ? 2 : 1)) <= 4 || (self.accelerator.matches(''^(v5e|v5litepod|v6e)-'') && int(self.accelerator.split(''-'')[1])
+                == 8 && self.?devicesPerHost.orValue(1) != 4) ? 1 : (int(self.accelerator.split(''-'')[1])
+                / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) / 4) : self.?hosts.orValue(1))])'
+            - rule: '!(((self.accelerator == ''cpu'' || self.accelerator.matches(''^nvidia-[a-z0-9]([-a-z0-9]*[a-z0-9])?$''))
+                || self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')))
                 || ([[self.mesh.map(a, double(a.size > 0 ? a.size : 1))].map(f, int([(f.size() > 0 ? f[0]
                 : 1.0) * (f.size() > 1 ? f[1] : 1.0) * (f.size() > 2 ? f[2] : 1.0) * (f.size() > 3 ? f[3]
                 : 1.0) * (f.size() > 4 ? f[4] : 1.0) * (f.size() > 5 ? f[5] : 1.0) * (f.size() > 6 ? f[6]
                 : 1.0) * (f.size() > 7 ? f[7] : 1.0), 1e18].min()))[0]].map(p, self.mesh.exists(a, a.size
-                == -1) ? (self.slices * (self.accelerator == ''cpu'' ? self.?hosts.orValue(1) * self.?devicesPerHost.orValue(1)
-                : (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
-                ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'') ? 2 : 1))) % p == 0 : (self.slices
-                * (self.accelerator == ''cpu'' ? self.?hosts.orValue(1) * self.?devicesPerHost.orValue(1)
-                : (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
-                ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'') ? 2 : 1))) == p)[0])'
+                == -1) ? (self.slices * (self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+                ? (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+                ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'') ? 2 : 1) : self.?hosts.orValue(1)
+                * self.?devicesPerHost.orValue(1))) % p == 0 : (self.slices * (self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+                ? (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+                ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'') ? 2 : 1) : self.?hosts.orValue(1)
+                * self.?devicesPerHost.orValue(1))) == p)[0])'
               messageExpression: '"mesh needs %s%d devices, but the job has %d; make the sizes multiply
                 to that".format([self.mesh.exists(a, a.size == -1) ? ''a multiple of '' : '''', [self.mesh.map(a,
                 double(a.size > 0 ? a.size : 1))].map(f, int([(f.size() > 0 ? f[0] : 1.0) * (f.size()
                 > 1 ? f[1] : 1.0) * (f.size() > 2 ? f[2] : 1.0) * (f.size() > 3 ? f[3] : 1.0) * (f.size()
                 > 4 ? f[4] : 1.0) * (f.size() > 5 ? f[5] : 1.0) * (f.size() > 6 ? f[6] : 1.0) * (f.size()
-                > 7 ? f[7] : 1.0), 1e18].min()))[0], (self.slices * (self.accelerator == ''cpu'' ? self.?hosts.orValue(1)
-                * self.?devicesPerHost.orValue(1) : (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
-                ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'') ? 2 : 1)))])'
+                > 7 ? f[7] : 1.0), 1e18].min()))[0], (self.slices * (self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+                ? (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+                ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'') ? 2 : 1) : self.?hosts.orValue(1)
+                * self.?devicesPerHost.orValue(1)))])'
               fieldPath: .mesh
             - rule: 'self.slices % [self.mesh.map(a, double(a.?slices.orValue(1)))].map(f, int([(f.size()
                 > 0 ? f[0] : 1.0) * (f.size() > 1 ? f[1] : 1.0) * (f.size() > 2 ? f[2] : 1.0) * (f.size()
@@ -465,33 +534,36 @@ spec:
                 : 1.0) * (f.size() > 6 ? f[6] : 1.0) * (f.size() > 7 ? f[7] : 1.0), 1e18].min()))[0],
                 self.slices])'
               fieldPath: .mesh
-            - rule: '!((self.accelerator == ''cpu'' || self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')))
-                || ([(self.slices * (self.accelerator == ''cpu'' ? self.?hosts.orValue(1) * self.?devicesPerHost.orValue(1)
-                : (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
-                ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'') ? 2 : 1))) / [self.mesh.map(a,
-                double(a.size > 0 ? a.size : 1))].map(f, int([(f.size() > 0 ? f[0] : 1.0) * (f.size()
-                > 1 ? f[1] : 1.0) * (f.size() > 2 ? f[2] : 1.0) * (f.size() > 3 ? f[3] : 1.0) * (f.size()
-                > 4 ? f[4] : 1.0) * (f.size() > 5 ? f[5] : 1.0) * (f.size() > 6 ? f[6] : 1.0) * (f.size()
-                > 7 ? f[7] : 1.0), 1e18].min()))[0]].map(fill, self.mesh.all(a, (a.size > 0 ? a.size :
-                fill) % a.?slices.orValue(1) == 0))[0])'
+            - rule: '!(((self.accelerator == ''cpu'' || self.accelerator.matches(''^nvidia-[a-z0-9]([-a-z0-9]*[a-z0-9])?$''))
+                || self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')))
+                || ([(self.slices * (self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+                ? (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+                ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'') ? 2 : 1) : self.?hosts.orValue(1)
+                * self.?devicesPerHost.orValue(1))) / [self.mesh.map(a, double(a.size > 0 ? a.size : 1))].map(f,
+                int([(f.size() > 0 ? f[0] : 1.0) * (f.size() > 1 ? f[1] : 1.0) * (f.size() > 2 ? f[2]
+                : 1.0) * (f.size() > 3 ? f[3] : 1.0) * (f.size() > 4 ? f[4] : 1.0) * (f.size() > 5 ? f[5]
+                : 1.0) * (f.size() > 6 ? f[6] : 1.0) * (f.size() > 7 ? f[7] : 1.0), 1e18].min()))[0]].map(fill,
+                self.mesh.all(a, (a.size > 0 ? a.size : fill) % a.?slices.orValue(1) == 0))[0])'
               message: an axis's slices must divide its size
               fieldPath: .mesh
-            - rule: '!((self.accelerator == ''cpu'' || self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$''))
+            - rule: '!(((self.accelerator == ''cpu'' || self.accelerator.matches(''^nvidia-[a-z0-9]([-a-z0-9]*[a-z0-9])?$''))
+                || self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$''))
                 && self.mesh.exists(a, has(a.slices))) || ([[self.mesh.map(a, double(a.?slices.orValue(1)))].map(f,
                 int([(f.size() > 0 ? f[0] : 1.0) * (f.size() > 1 ? f[1] : 1.0) * (f.size() > 2 ? f[2]
                 : 1.0) * (f.size() > 3 ? f[3] : 1.0) * (f.size() > 4 ? f[4] : 1.0) * (f.size() > 5 ? f[5]
                 : 1.0) * (f.size() > 6 ? f[6] : 1.0) * (f.size() > 7 ? f[7] : 1.0), 1e18].min()))[0]].map(n,
-                self.slices % n != 0 || [(self.slices * (self.accelerator == ''cpu'' ? self.?hosts.orValue(1)
-                * self.?devicesPerHost.orValue(1) : (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
-                ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'') ? 2 : 1))) / [self.mesh.map(a,
-                double(a.size > 0 ? a.size : 1))].map(f, int([(f.size() > 0 ? f[0] : 1.0) * (f.size()
-                > 1 ? f[1] : 1.0) * (f.size() > 2 ? f[2] : 1.0) * (f.size() > 3 ? f[3] : 1.0) * (f.size()
-                > 4 ? f[4] : 1.0) * (f.size() > 5 ? f[5] : 1.0) * (f.size() > 6 ? f[6] : 1.0) * (f.size()
-                > 7 ? f[7] : 1.0), 1e18].min()))[0]].map(fill, [self.mesh.map(a, double(has(a.slices)
-                ? 1 : (a.size > 0 ? a.size : fill)))].map(f, int([(f.size() > 0 ? f[0] : 1.0) * (f.size()
-                > 1 ? f[1] : 1.0) * (f.size() > 2 ? f[2] : 1.0) * (f.size() > 3 ? f[3] : 1.0) * (f.size()
-                > 4 ? f[4] : 1.0) * (f.size() > 5 ? f[5] : 1.0) * (f.size() > 6 ? f[6] : 1.0) * (f.size()
-                > 7 ? f[7] : 1.0), 1e18].min()))[0] % (self.slices / n) == 0)[0])[0])'
+                self.slices % n != 0 || [(self.slices * (self.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+                ? (int(self.accelerator.split(''-'')[1]) / (self.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+                ? 2 : 1)) * (self.accelerator.matches(''^(v3|tpu7x)-'') ? 2 : 1) : self.?hosts.orValue(1)
+                * self.?devicesPerHost.orValue(1))) / [self.mesh.map(a, double(a.size > 0 ? a.size : 1))].map(f,
+                int([(f.size() > 0 ? f[0] : 1.0) * (f.size() > 1 ? f[1] : 1.0) * (f.size() > 2 ? f[2]
+                : 1.0) * (f.size() > 3 ? f[3] : 1.0) * (f.size() > 4 ? f[4] : 1.0) * (f.size() > 5 ? f[5]
+                : 1.0) * (f.size() > 6 ? f[6] : 1.0) * (f.size() > 7 ? f[7] : 1.0), 1e18].min()))[0]].map(fill,
+                [self.mesh.map(a, double(has(a.slices) ? 1 : (a.size > 0 ? a.size : fill)))].map(f, int([(f.size()
+                > 0 ? f[0] : 1.0) * (f.size() > 1 ? f[1] : 1.0) * (f.size() > 2 ? f[2] : 1.0) * (f.size()
+                > 3 ? f[3] : 1.0) * (f.size() > 4 ? f[4] : 1.0) * (f.size() > 5 ? f[5] : 1.0) * (f.size()
+                > 6 ? f[6] : 1.0) * (f.size() > 7 ? f[7] : 1.0), 1e18].min()))[0] % (self.slices / n)
+                == 0)[0])[0])'
               messageExpression: '"the mesh axes cannot span all of the job''s %d slices; raise or remove
                 `slices` on an axis".format([self.slices])'
               fieldPath: .mesh
@@ -503,9 +575,6 @@ spec:
                 == oldSelf.topology)
               message: cannot change once the job is created; delete the job and apply it again
               fieldPath: .topology
-            - rule: has(self.slices) == has(oldSelf.slices) && (!has(self.slices) || self.slices == oldSelf.slices)
-              message: cannot change once the job is created; delete the job and apply it again
-              fieldPath: .slices
             - rule: has(self.hosts) == has(oldSelf.hosts) && (!has(self.hosts) || self.hosts == oldSelf.hosts)
               message: cannot change once the job is created; delete the job and apply it again
               fieldPath: .hosts
@@ -513,28 +582,42 @@ spec:
                 || self.devicesPerHost == oldSelf.devicesPerHost)
               message: cannot change once the job is created; delete the job and apply it again
               fieldPath: .devicesPerHost
-            - rule: has(self.image) == has(oldSelf.image) && (!has(self.image) || self.image == oldSelf.image)
+            - rule: has(self.processesPerHost) == has(oldSelf.processesPerHost) && (!has(self.processesPerHost)
+                || self.processesPerHost == oldSelf.processesPerHost)
               message: cannot change once the job is created; delete the job and apply it again
-              fieldPath: .image
-            - rule: has(self.command) == has(oldSelf.command) && (!has(self.command) || self.command ==
-                oldSelf.command)
-              message: cannot change once the job is created; delete the job and apply it again
-              fieldPath: .command
-            - rule: has(self.env) == has(oldSelf.env) && (!has(self.env) || self.env == oldSelf.env &&
-                self.env.map(e, e.name) == oldSelf.env.map(e, e.name))
-              message: cannot change once the job is created; delete the job and apply it again
-              fieldPath: .env
-            - rule: has(self.mesh) == has(oldSelf.mesh) && (!has(self.mesh) || self.mesh == oldSelf.mesh)
-              message: cannot change once the job is created; delete the job and apply it again
-              fieldPath: .mesh
+              fieldPath: .processesPerHost
             - rule: has(self.checkpointDir) == has(oldSelf.checkpointDir) && (!has(self.checkpointDir)
                 || self.checkpointDir == oldSelf.checkpointDir)
               message: cannot change once the job is created; delete the job and apply it again
               fieldPath: .checkpointDir
-            - rule: has(self.template) == has(oldSelf.template) && (!has(self.template) || self.template
-                == oldSelf.template)
-              message: cannot change once the job is created; delete the job and apply it again
+            - rule: '!(!oldSelf.suspend) || (has(self.slices) == has(oldSelf.slices) && (!has(self.slices)
+                || self.slices == oldSelf.slices))'
+              message: cannot change unless the job is suspended; first set spec.suspend to true
+              fieldPath: .slices
+            - rule: '!(!oldSelf.suspend) || (has(self.mesh) == has(oldSelf.mesh) && (!has(self.mesh) ||
+                self.mesh == oldSelf.mesh))'
+              message: cannot change unless the job is suspended; first set spec.suspend to true
+              fieldPath: .mesh
+            - rule: '!(!oldSelf.suspend) || (has(self.image) == has(oldSelf.image) && (!has(self.image)
+                || self.image == oldSelf.image))'
+              message: cannot change unless the job is suspended; first set spec.suspend to true
+              fieldPath: .image
+            - rule: '!(!oldSelf.suspend) || (has(self.command) == has(oldSelf.command) && (!has(self.command)
+                || self.command == oldSelf.command))'
+              message: cannot change unless the job is suspended; first set spec.suspend to true
+              fieldPath: .command
+            - rule: '!(!oldSelf.suspend) || (has(self.env) == has(oldSelf.env) && (!has(self.env) || self.env
+                == oldSelf.env && self.env.map(e, e.name) == oldSelf.env.map(e, e.name)))'
+              message: cannot change unless the job is suspended; first set spec.suspend to true
+              fieldPath: .env
+            - rule: '!(!oldSelf.suspend) || (has(self.template) == has(oldSelf.template) && (!has(self.template)
+                || self.template == oldSelf.template))'
+              message: cannot change unless the job is suspended; first set spec.suspend to true
               fieldPath: .template
+            - rule: '!(!oldSelf.suspend) || (has(self.capacity) == has(oldSelf.capacity) && (!has(self.capacity)
+                || self.capacity == oldSelf.capacity))'
+              message: cannot change unless the job is suspended; first set spec.suspend to true
+              fieldPath: .capacity
           status:
             description: What has become of the job.
             properties:
@@ -661,6 +744,10 @@ spec:
               observedGeneration:
                 type: integer
                 description: The generation of the spec that this status describes.
+              startTime:
+                format: date-time
+                type: string
+                description: When the job was created, or last resumed or admitted.
               completionTime:
                 format: date-time
                 type: string
@@ -669,7 +756,7 @@ spec:
                 description: Where the wall time went, in seconds.
                 properties:
                   queued:
-                    description: Waiting for nodes, or suspended.
+                    description: Waiting for quota or nodes, or suspended.
                     type: number
                   starting:
                     description: From placement until the step first advanced.
@@ -724,13 +811,33 @@ spec:
                     format: date-time
                     type: string
                     description: The end of the back-off.
+                  round:
+                    description: Goes up whenever pods are to be replaced. Each pod records the round
+                      that made it.
+                    type: integer
                   replaceAll:
-                    description: Whether every pod must be new for this attempt.
+                    description: Whether every pod must be of this round.
                     type: boolean
                   replaceSlices:
-                    description: Slices whose pods must be new for this attempt.
+                    description: Slices whose pods must be of this round.
                     items:
                       type: integer
+                    type: array
+                  move:
+                    type: string
+                    description: Why this round gave up nodes, if it began while the attempt was still
+                      waiting.
+                  waitingSince:
+                    format: date-time
+                    type: string
+                    description: When this attempt began to wait for its hosts.
+                  hasRun:
+                    description: Whether any attempt has been ordered to run.
+                    type: boolean
+                  avoidedPools:
+                    description: Node pools that could not hold a whole slice. New slices prefer others.
+                    items:
+                      type: string
                     type: array
                   avoidedNodes:
                     description: Nodes that kept failing. New pods prefer others.
@@ -749,7 +856,8 @@ spec:
                         format: date-time
                         type: string
                       cause:
-                        description: The best explanation so far. Unset for a suspension.
+                        description: The best explanation so far. Unset when nothing has failed, as in
+                          a suspension.
                         properties:
                           attempt:
                             description: The attempt that ended.
@@ -814,18 +922,49 @@ spec:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: the name cannot make legal host names; use lower-case letters, digits and '-', start
             with a letter, and do not end with '-'
-        - rule: '!((self.spec.accelerator == ''cpu'' || self.spec.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')))
+        - rule: '!(((self.spec.accelerator == ''cpu'' || self.spec.accelerator.matches(''^nvidia-[a-z0-9]([-a-z0-9]*[a-z0-9])?$''))
+            || self.spec.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')))
             || (self.metadata.name.size() <= 61 - (1 + [10, 100, 1000, 10000].filter(t, self.spec.slices
-            > t).size()) - [(self.spec.accelerator == ''cpu'' ? self.spec.?hosts.orValue(1) : ((int(self.spec.accelerator.split(''-'')[1])
+            > t).size()) - [(self.spec.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+            ? ((int(self.spec.accelerator.split(''-'')[1]) / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+            ? 2 : 1)) <= 4 || (self.spec.accelerator.matches(''^(v5e|v5litepod|v6e)-'') && int(self.spec.accelerator.split(''-'')[1])
+            == 8 && self.spec.?devicesPerHost.orValue(1) != 4) ? 1 : (int(self.spec.accelerator.split(''-'')[1])
+            / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) / 4) : self.spec.?hosts.orValue(1))].map(n,
+            (1 + [10, 100, 1000, 10000].filter(t, n > t).size()))[0])'
+          messageExpression: '"the name has %d characters, too many for legal host names; a job of this
+            size allows %d".format([self.metadata.name.size(), 61 - (1 + [10, 100, 1000, 10000].filter(t,
+            self.spec.slices > t).size()) - [(self.spec.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+            ? ((int(self.spec.accelerator.split(''-'')[1]) / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+            ? 2 : 1)) <= 4 || (self.spec.accelerator.matches(''^(v5e|v5litepod|v6e)-'') && int(self.spec.accelerator.split(''-'')[1])
+            == 8 && self.spec.?devicesPerHost.orValue(1) != 4) ? 1 : (int(self.spec.accelerator.split(''-'')[1])
+            / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) / 4) : self.spec.?hosts.orValue(1))].map(n,
+            (1 + [10, 100, 1000, 10000].filter(t, n > t).size()))[0]])'
+        - rule: '!(self.spec.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+            && self.spec.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e)-'')) || (self.metadata.name.size()
+            <= [((int(self.spec.accelerator.split(''-'')[1]) / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+            ? 2 : 1)) <= 4 || (self.spec.accelerator.matches(''^(v5e|v5litepod|v6e)-'') && int(self.spec.accelerator.split(''-'')[1])
+            == 8 && self.spec.?devicesPerHost.orValue(1) != 4) ? 1 : (int(self.spec.accelerator.split(''-'')[1])
+            / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) / 4)].map(n, (131051 -
+            (n * (4 + (1 + [10, 100, 1000, 10000].filter(t, self.spec.slices > t).size())) + n + [10,
+            100, 1000].map(t, n > t ? n - t : 0).sum())) / (2 * n))[0])'
+          messageExpression: '"the name has %d characters, too many for the slice''s host list to fit
+            in one variable; a slice of this size allows %d".format([self.metadata.name.size(), [((int(self.spec.accelerator.split(''-'')[1])
             / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) <= 4 || (self.spec.accelerator.matches(''^(v5e|v5litepod|v6e)-'')
             && int(self.spec.accelerator.split(''-'')[1]) == 8 && self.spec.?devicesPerHost.orValue(1)
             != 4) ? 1 : (int(self.spec.accelerator.split(''-'')[1]) / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
-            ? 2 : 1)) / 4))].map(n, (1 + [10, 100, 1000, 10000].filter(t, n > t).size()))[0])'
-          messageExpression: '"the name has %d characters, too many for legal host names; a job of this
-            size allows %d".format([self.metadata.name.size(), 61 - (1 + [10, 100, 1000, 10000].filter(t,
-            self.spec.slices > t).size()) - [(self.spec.accelerator == ''cpu'' ? self.spec.?hosts.orValue(1)
-            : ((int(self.spec.accelerator.split(''-'')[1]) / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
-            ? 2 : 1)) <= 4 || (self.spec.accelerator.matches(''^(v5e|v5litepod|v6e)-'') && int(self.spec.accelerator.split(''-'')[1])
-            == 8 && self.spec.?devicesPerHost.orValue(1) != 4) ? 1 : (int(self.spec.accelerator.split(''-'')[1])
-            / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) / 4))].map(n, (1 + [10,
-            100, 1000, 10000].filter(t, n > t).size()))[0]])'
+            ? 2 : 1)) / 4)].map(n, (131051 - (n * (4 + (1 + [10, 100, 1000, 10000].filter(t, self.spec.slices
+            > t).size())) + n + [10, 100, 1000].map(t, n > t ? n - t : 0).sum())) / (2 * n))[0]])'
+        - rule: '!(self.spec.accelerator.matches(''^(v3|v4|v5e|v5litepod|v5p|v6e|tpu7x)-([1-9][0-9]{0,5})$'')
+            && self.spec.accelerator.matches(''^(tpu7x)-'')) || (self.metadata.name.size() <= [((int(self.spec.accelerator.split(''-'')[1])
+            / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) <= 4 || (self.spec.accelerator.matches(''^(v5e|v5litepod|v6e)-'')
+            && int(self.spec.accelerator.split(''-'')[1]) == 8 && self.spec.?devicesPerHost.orValue(1)
+            != 4) ? 1 : (int(self.spec.accelerator.split(''-'')[1]) / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+            ? 2 : 1)) / 4)].map(n, (131050 - (n * (9 + (1 + [10, 100, 1000, 10000].filter(t, self.spec.slices
+            > t).size())) + n + [10, 100, 1000].map(t, n > t ? n - t : 0).sum())) / (2 * n))[0])'
+          messageExpression: '"the name has %d characters, too many for the slice''s host list to fit
+            in one variable; a slice of this size allows %d".format([self.metadata.name.size(), [((int(self.spec.accelerator.split(''-'')[1])
+            / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'') ? 2 : 1)) <= 4 || (self.spec.accelerator.matches(''^(v5e|v5litepod|v6e)-'')
+            && int(self.spec.accelerator.split(''-'')[1]) == 8 && self.spec.?devicesPerHost.orValue(1)
+            != 4) ? 1 : (int(self.spec.accelerator.split(''-'')[1]) / (self.spec.accelerator.matches(''^(v3|v4|v5p|tpu7x)-'')
+            ? 2 : 1)) / 4)].map(n, (131050 - (n * (9 + (1 + [10, 100, 1000, 10000].filter(t, self.spec.slices
+            > t).size())) + n + [10, 100, 1000].map(t, n > t ? n - t : 0).sum())) / (2 * n))[0]])'

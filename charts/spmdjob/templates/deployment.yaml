@@ -32,6 +32,11 @@ spec:
             - --name={{ .Release.Name }}
             - {{ printf "--image=%s" (include "spmdjob.image" .) | quote }}
             - --image-pull-policy={{ .Values.image.pullPolicy }}
+            {{- range .Values.namespaces }}
+            - --watch={{ . }}
+            {{- end }}
+            - {{ printf "--pool-label=%s" .Values.placement.poolLabel | quote }}
+            - --placement-seconds={{ .Values.placement.patienceSeconds }}
             - --log-level={{ .Values.logLevel }}
           ports:
             - name: probes

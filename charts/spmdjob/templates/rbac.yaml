@@ -2,22 +2,28 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "spmdjob.metadata" . | nindent 2 }}
+{{- $kind := ternary "ClusterRole" "Role" (empty .Values.namespaces) }}
+{{- range $namespace := .Values.namespaces | default (list "") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
-  name: {{ .Release.Name }}-operator
+  name: {{ $.Release.Name }}-operator
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
   labels:
-    {{- include "spmdjob.labels" . | nindent 4 }}
+    {{- include "spmdjob.labels" $ | nindent 4 }}
 rules:
+  # `delete` is for ttlSecondsAfterFinished.
   - apiGroups: [spmdjob.dev]
     resources: [spmdjobs]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, delete]
   # `finalizers` lets what a job owns hold up the job's deletion in the foreground.
   - apiGroups: [spmdjob.dev]
     resources: [spmdjobs/status, spmdjobs/finalizers]
     verbs: [update]
-  # `patch` sets a deadline on a finished job's pod, which frees its chips and keeps its logs.
+  # `patch` sends a gated pod to its slice's pool, and ends a finished job's pod but keeps its logs.
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, get, list, watch, patch, delete]
@@ -27,24 +33,42 @@ rules:
   - apiGroups: [""]
     resources: [configmaps, events, secrets]
     verbs: [create]
+  {{- if not $namespace }}
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [create, list, watch, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads/status]
+    verbs: [update]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [resourceflavors, workloadpriorityclasses]
+    verbs: [get]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [get]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
-  name: {{ .Release.Name }}-operator
+  name: {{ $.Release.Name }}-operator
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
   labels:
-    {{- include "spmdjob.labels" . | nindent 4 }}
+    {{- include "spmdjob.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ .Release.Name }}-operator
+  kind: {{ $kind }}
+  name: {{ $.Release.Name }}-operator
 subjects:
   - kind: ServiceAccount
-    name: {{ .Release.Name | quote }}
-    namespace: {{ .Release.Namespace | quote }}
+    name: {{ $.Release.Name | quote }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

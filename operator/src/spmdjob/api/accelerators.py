@@ -8,6 +8,8 @@ import re
 from dataclasses import dataclass
 
 CPU = "cpu"
+# Any value of the node label gke-accelerator, since GKE adds types more often than we release.
+GPU_PATTERN = "^nvidia-[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
 CHIPS_PER_HOST = 4
 # The large 3D slices are built from cubes of 4x4x4 chips.
 CUBE_SIDE = 4
@@ -31,6 +33,8 @@ class Generation:
     # Eight chips come as one host by default, or as two hosts of four.
     has_eight_chip_host: bool = False
     multislice: bool = True
+    # libtpu wants the slice's hosts listed a second time, with ports.
+    needs_ports: bool = False
 
     @property
     def name(self) -> str:
@@ -109,6 +113,7 @@ GENERATIONS = (
         devices_per_chip=2,
         topologies=((1, 1, 1), *_BELOW_A_CUBE),
         max_cube_chips=9216,
+        needs_ports=True,
         sides_ascend=True,
     ),
 )
@@ -116,7 +121,9 @@ GENERATIONS = (
 _BY_PREFIX = {prefix: generation for generation in GENERATIONS for prefix in generation.prefixes}
 TPU_NAME_PATTERN = f"^({'|'.join(_BY_PREFIX)})-([1-9][0-9]{{0,5}})$"
 TOPOLOGY_PATTERN = "^[1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){1,2}$"
-KNOWN_NAMES = f"use cpu, or a TPU such as v5e-16, of the generations {', '.join(_BY_PREFIX)}"
+KNOWN_NAMES = (
+    f"use cpu, a GPU such as nvidia-l4, or a TPU such as v5e-16, from {', '.join(_BY_PREFIX)}"
+)
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def _structural(node: Json, path: str, definitions: Json, rules: dict[str, list[
         node["description"] = " ".join(node["description"].split())
 
     default = node.pop("default", None)
-    if default not in (None, []) and path.startswith(".spec"):
+    if default is not None and default != [] and path.startswith(".spec"):
         node["default"] = _as_written(default)
     # Without this, the server would accept a template and silently empty it.
     if node.pop("additionalProperties", False):

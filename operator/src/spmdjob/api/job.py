@@ -21,6 +21,8 @@ class Metadata(Model):
     name: str
     namespace: str | None = None
     uid: str | None = None
+    labels: dict[str, str] | None = None
+    creation_timestamp: Time | None = None
     generation: int | None = None
     resource_version: str | None = None
     deletion_timestamp: Time | None = None
@@ -58,5 +60,10 @@ class SPMDJob(Model):
             raise ValueError(
                 f"the name has {len(self.name)} characters, too many for legal host names; "
                 f"a job of this size allows {longest}"
+            )
+        if len(self.name) > (longest := self.spec.shape.longest_name_for_host_lists):
+            raise ValueError(
+                f"the name has {len(self.name)} characters, too many for the slice's host list to "
+                f"fit in one variable; a slice of this size allows {longest}"
             )
         return self

@@ -12,23 +12,14 @@ from spmdjob.api import accelerators
 from spmdjob.api.accelerators import CHIPS_PER_HOST, CUBE_SIDE, GENERATIONS, Generation
 from spmdjob.api.base import Json
 from spmdjob.api.job import NAME_PATTERN, NAME_RULE
-from spmdjob.api.shape import MAX_HOST_NAME, MAX_HOSTS
-from spmdjob.api.spec import MAX_AXES, RESERVED_PREFIX
-
-# What the pods are made from. The rest of the spec may change at any time.
-FIXED_FIELDS = (
-    "accelerator",
-    "topology",
-    "slices",
-    "hosts",
-    "devicesPerHost",
-    "image",
-    "command",
-    "env",
-    "mesh",
-    "checkpointDir",
-    "template",
+from spmdjob.api.shape import (
+    HOST_LIST,
+    HOST_LIST_WITH_PORTS,
+    MAX_HOST_NAME,
+    MAX_HOSTS,
+    MAX_VARIABLE_BYTES,
 )
+from spmdjob.api.spec import FIXED_FIELDS, MAX_AXES, RESERVED_PREFIX, SUSPENDED_FIELDS
 
 
 def _rule(holds: str, message: str, *values: str, when: str = "", field: str = "") -> Json:
@@ -52,7 +43,8 @@ class _Shape:
         self._name = name = f"{path}.accelerator"
         self.is_tpu = f"{name}.matches('{accelerators.TPU_NAME_PATTERN}')"
         self.size = f"int({name}.split('-')[1])"
-        self.exists = f"({name} == 'cpu' || {self.is_tpu})"
+        self.is_plain = f"({name} == 'cpu' || {name}.matches('{accelerators.GPU_PATTERN}'))"
+        self.exists = f"({self.is_plain} || {self.is_tpu})"
         self.chips = f"({self.size} / ({self.among(lambda g: g.counted_per_chip == 2)} ? 2 : 1))"
         per_chip = f"({self.among(lambda g: g.devices_per_chip == 2)} ? 2 : 1)"
         stated_devices = f"{path}.?devicesPerHost.orValue(1)"
@@ -63,10 +55,10 @@ class _Shape:
         )
         self.tpu_hosts = f"({one_host} ? 1 : {self.chips} / {CHIPS_PER_HOST})"
         self.tpu_devices_per_host = f"({self.chips} * {per_chip} / {self.tpu_hosts})"
-        self.hosts_per_slice = f"({name} == 'cpu' ? {stated_hosts} : {self.tpu_hosts})"
+        self.hosts_per_slice = f"({self.is_tpu} ? {self.tpu_hosts} : {stated_hosts})"
         self.devices = (
-            f"({path}.slices * ({name} == 'cpu' ? {stated_hosts} * {stated_devices}"
-            f" : {self.chips} * {per_chip}))"
+            f"({path}.slices * ({self.is_tpu} ? {self.chips} * {per_chip}"
+            f" : {stated_hosts} * {stated_devices}))"
         )
 
     def among(self, test: Callable[[Generation], bool]) -> str:
@@ -132,9 +124,24 @@ def _hardware_rules() -> Iterable[Json]:
     for generation in GENERATIONS:
         yield from _generation_rules(generation)
     yield _rule(
-        "self.accelerator != 'cpu' || !has(self.topology)",
-        "topology is for TPUs; with cpu, use hosts and devicesPerHost",
+        "!has(self.topology)",
+        "topology is for TPUs; use hosts and devicesPerHost",
+        when=_SPEC.is_plain,
         field="topology",
+    )
+    yield _rule(
+        "self.processesPerHost == 1",
+        "a TPU host runs one process; leave processesPerHost out",
+        when=_SPEC.is_tpu,
+        field="processesPerHost",
+    )
+    yield _rule(
+        "self.?devicesPerHost.orValue(1) % self.processesPerHost == 0",
+        "%d processes cannot divide %d devices; make devicesPerHost a multiple of processesPerHost",
+        "self.processesPerHost",
+        "self.?devicesPerHost.orValue(1)",
+        when=f"{_SPEC.is_plain} && self.processesPerHost > 0",
+        field="processesPerHost",
     )
     yield _rule(
         f"self.devicesPerHost == {_SPEC.tpu_devices_per_host}",
@@ -228,15 +235,17 @@ def _mesh_rules() -> Iterable[Json]:
 
 def _fixed_field_rules() -> Iterable[Json]:
     # On the parent, because a rule on the field itself would not notice its removal.
-    for field in FIXED_FIELDS:
+    for field in (*FIXED_FIELDS, *SUSPENDED_FIELDS):
         same = f"self.{field} == oldSelf.{field}"
         if field == "env":  # A keyed list equals itself in any order, but $(NAME) depends on it.
             same += " && self.env.map(e, e.name) == oldSelf.env.map(e, e.name)"
-        yield _rule(
-            f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || {same})",
-            "cannot change once the job is created; delete the job and apply it again",
-            field=field,
-        )
+        same = f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || {same})"
+        if field in FIXED_FIELDS:
+            fix = "cannot change once the job is created; delete the job and apply it again"
+            yield _rule(same, fix, field=field)
+        else:
+            fix = "cannot change unless the job is suspended; first set spec.suspend to true"
+            yield _rule(same, fix, when="!oldSelf.suspend", field=field)
 
 
 def _name_rules() -> Iterable[Json]:
@@ -261,12 +270,37 @@ def _name_rules() -> Iterable[Json]:
         when=shape.exists,
     )
 
+    # Each of n entries is the name twice, then "-", the slice, "-", the host, ".", and a comma.
+    host_digits = "n + [10, 100, 1000].map(t, n > t ? n - t : 0).sum()"
+    for (variable, suffix), applies in [
+        (HOST_LIST, shape.among(lambda g: not g.needs_ports)),
+        (HOST_LIST_WITH_PORTS, shape.among(lambda g: g.needs_ports)),
+    ]:
+        others = f"n * ({4 + len(suffix)} + {digits('self.spec.slices')}) + {host_digits}"
+        room = MAX_VARIABLE_BYTES - len(f"{variable}=")
+        longest = _let("n", shape.tpu_hosts, f"({room} - ({others})) / (2 * n)")
+        yield _rule(
+            f"self.metadata.name.size() <= {longest}",
+            "the name has %d characters, too many for the slice's host list to fit in one "
+            "variable; a slice of this size allows %d",
+            "self.metadata.name.size()",
+            longest,
+            when=f"{shape.is_tpu} && {applies}",
+        )
+
 
 def validation_rules() -> dict[str, list[Json]]:
     """The rules, by the path of the schema that each belongs to. `[]` stands for a list's items."""
     return {
         "": list(_name_rules()),
         ".spec": [*_hardware_rules(), *_mesh_rules(), *_fixed_field_rules()],
+        ".spec.capacity": [
+            _rule(
+                "[self.?spot.orValue(false), self.?flexStart.orValue(false), has(self.reservation)]"
+                ".filter(x, x).size() <= 1",
+                "spot, reservation and flexStart exclude one another; keep one",
+            )
+        ],
         ".spec.env[]": [
             _rule(
                 f"!self.name.startsWith('{RESERVED_PREFIX}')",

@@ -10,6 +10,12 @@ from spmdjob.api.accelerators import TpuSlice
 # GKE's largest clusters have 65,000 nodes. The limit keeps a typo from flooding the API server.
 MAX_HOSTS = 100_000
 MAX_HOST_NAME = 63
+# Linux's limit on one variable, with its name, its = and its final zero.
+MAX_VARIABLE_BYTES = 128 * 1024
+TPU_PORT = 8471
+# The variables that list a slice's hosts, each with what follows a name in it.
+HOST_LIST = ("TPU_WORKER_HOSTNAMES", "")
+HOST_LIST_WITH_PORTS = ("TPU_PROCESS_ADDRESSES", f":{TPU_PORT}")
 
 
 class HostId(NamedTuple):
@@ -35,10 +41,16 @@ class Shape:
     devices_per_host: int
     mesh: tuple[Axis, ...]
     tpu: TpuSlice | None = None
+    gpu: str | None = None
+    processes_per_host: int = 1
 
     @property
     def hosts(self) -> int:
         return self.slices * self.hosts_per_slice
+
+    @property
+    def processes(self) -> int:
+        return self.hosts * self.processes_per_host
 
     @property
     def devices(self) -> int:
@@ -53,6 +65,24 @@ class Shape:
     def last_host(self) -> HostId:
         return HostId(self.slices - 1, self.hosts_per_slice - 1)
 
+    @property
+    def host_lists(self) -> dict[str, str]:
+        if not self.multi_host_tpu:
+            return {}
+        with_ports = self.tpu is not None and self.tpu.generation.needs_ports
+        return dict([HOST_LIST, HOST_LIST_WITH_PORTS] if with_ports else [HOST_LIST])
+
+    @property
+    def longest_name_for_host_lists(self) -> int:
+        """The job's name is in each entry twice, so a long one can make a list that no process
+        could be started with."""
+        limits = [MAX_HOST_NAME]
+        for variable, suffix in self.host_lists.items():
+            entries = (host.dns_name("") + suffix for host in self.slice_host_ids(self.slices - 1))
+            room = MAX_VARIABLE_BYTES - len(f"{variable}={','.join(entries)}") - 1
+            limits.append(room // (2 * self.hosts_per_slice))
+        return min(limits)
+
     def host_ids(self) -> Iterator[HostId]:
         for slice_id in range(self.slices):
             yield from self.slice_host_ids(slice_id)
@@ -61,4 +91,5 @@ class Shape:
         return (HostId(slice_id, host) for host in range(self.hosts_per_slice))
 
     def process_id(self, host: HostId) -> int:
-        return host.slice * self.hosts_per_slice + host.host
+        """Of the host's first process."""
+        return (host.slice * self.hosts_per_slice + host.host) * self.processes_per_host

@@ -1,17 +1,28 @@
 """What a user asks for. The docstrings here are what `kubectl explain` prints."""
 
+import re
 from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, field_validator, model_validator
 
 from spmd.axes import DEFAULT_AXES, Axis, fit_axes
-from spmdjob.api.accelerators import CPU, TOPOLOGY_PATTERN, tpu_slice
+from spmdjob.api.accelerators import CPU, GPU_PATTERN, TOPOLOGY_PATTERN, tpu_slice
 from spmdjob.api.base import Json, Model
 from spmdjob.api.shape import MAX_HOSTS, Shape
 
 MAX_AXES = 8
 RESERVED_PREFIX = "SPMD_"
+# What the pods are made from: the fields that never change, and those that may while suspended.
+FIXED_FIELDS = (
+    "accelerator",
+    "topology",
+    "hosts",
+    "devicesPerHost",
+    "processesPerHost",
+    "checkpointDir",
+)
+SUSPENDED_FIELDS = ("slices", "mesh", "image", "command", "env", "template", "capacity")
 
 _HostCount = Annotated[StrictInt, Field(ge=1, le=MAX_HOSTS)]
 _Seconds = Annotated[StrictInt, Field(ge=1, le=2**31 - 1)]
@@ -47,6 +58,30 @@ class EnvVar(Model):
         return self
 
 
+_LABEL_VALUE = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+
+
+class Capacity(Model):
+    """How the nodes are paid for and provided. Unset, they are on demand."""
+
+    spot: StrictBool = False
+    """Use Spot VMs."""
+    reservation: str | None = Field(
+        default=None, pattern=f"^(projects/{_LABEL_VALUE}/reservations/)?{_LABEL_VALUE}$"
+    )
+    """A reservation's name, or projects/PROJECT/reservations/NAME for another project's."""
+    flex_start: StrictBool = False
+    """Use flex-start VMs, queued or not."""
+    placement_policy: str | None = Field(default=None, pattern=f"^{_LABEL_VALUE}$")
+    """The node pool's placement or workload policy. GKE needs one to make a multi-host tpu7x."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.spot + self.flex_start + (self.reservation is not None) > 1:
+            raise ValueError("spot, reservation and flexStart exclude one another; keep one")
+        return self
+
+
 class Restart(Model):
     """What happens when a host fails. All hosts always restart together."""
 
@@ -74,18 +109,20 @@ class Progress(Model):
 class Spec(Model):
     """The program to run and the hardware to run it on."""
 
-    accelerator: str = Field(max_length=32)
-    """One slice: cpu, or a TPU name such as v3-8, v4-32, v5e-16 (or v5litepod-16), v5p-128,
-    v6e-256 or tpu7x-128."""
+    accelerator: str = Field(max_length=63)
+    """One slice: a TPU name such as v3-8, v4-32, v5e-16 (or v5litepod-16), v5p-128, v6e-256 or
+    tpu7x-128; a GKE GPU type such as nvidia-l4; or cpu."""
     topology: str | None = Field(default=None, pattern=TOPOLOGY_PATTERN, max_length=16)
     """A TPU shape other than the name's usual one, such as 4x4x16."""
     slices: _HostCount = 1
     """The number of slices. On TPU, more than one needs multi-host slices of v4 or later."""
     hosts: _HostCount | None = None
-    """Hosts per slice, for cpu (default 1). On TPU it follows from the accelerator."""
+    """Hosts per slice, for GPUs and cpu (default 1). On TPU it follows from the accelerator."""
     devices_per_host: StrictInt | None = Field(default=None, ge=1, le=1024)
-    """Virtual devices per host, for cpu (default 1). On TPU it follows from the accelerator,
+    """GPUs, or virtual CPU devices, per host (default 1). On TPU it follows from the accelerator,
     except that 4 makes v5e-8 or v6e-8 two hosts and not one."""
+    processes_per_host: StrictInt = Field(default=1, ge=1, le=64)
+    """For GPUs and cpu: copies of the command on each host, which divide its devices among them."""
     image: str = Field(pattern=r"^\S+$", max_length=1024)
     """The image that every host runs. It needs python3, 3.9 or later, on its PATH."""
     command: list[str] = Field(min_length=1)
@@ -105,18 +142,30 @@ class Spec(Model):
     template: Json | None = None
     """A pod template (metadata and spec) laid over the generated pod. The training container is
     named main."""
+    capacity: Capacity = Capacity()
+    """How the nodes are paid for and provided. Unset, they are on demand."""
     restart: Restart = Restart()
     """What happens when a host fails. All hosts always restart together."""
     progress: Progress = Progress()
     """How to tell that the job is advancing, and what to do when it is not."""
+    start_timeout_seconds: _Seconds | None = None
+    """How long each attempt may wait for all its hosts before the job fails. Time queued in Kueue
+    or suspended does not count."""
+    active_deadline_seconds: _Seconds | None = None
+    """Fail the job, after time to save, this long after status.startTime."""
+    ttl_seconds_after_finished: StrictInt | None = Field(default=None, ge=0, le=2**31 - 1)
+    """Delete the job, and so its logs, this long after it has succeeded or failed."""
     suspend: StrictBool = False
-    """True gives the hosts time to save, then removes the pods. False starts them again."""
+    """True gives the hosts time to save, then removes the pods. False starts them again. While it
+    is true, slices, mesh, image, command, env, template and capacity may change."""
 
     @cached_property
     def shape(self) -> Shape:
         mesh = tuple(Axis(axis.name, axis.size, axis.slices) for axis in self.mesh)
-        if self.accelerator == CPU:
-            return Shape(self.slices, self.hosts or 1, self.devices_per_host or 1, mesh)
+        gpu = self.accelerator if re.fullmatch(GPU_PATTERN, self.accelerator) else None
+        if gpu or self.accelerator == CPU:
+            hosts, devices = self.hosts or 1, self.devices_per_host or 1
+            return Shape(self.slices, hosts, devices, mesh, None, gpu, self.processes_per_host)
         tpu = tpu_slice(self.accelerator, self.topology, self.devices_per_host)
         return Shape(self.slices, tpu.hosts, tpu.devices_per_host, mesh, tpu)
 
@@ -134,7 +183,12 @@ class Spec(Model):
         if shape.tpu is not None:
             self._check_tpu(shape, joinable=shape.tpu.generation.multislice)
         elif self.topology is not None:
-            raise ValueError("topology is for TPUs; with cpu, use hosts and devicesPerHost")
+            raise ValueError("topology is for TPUs; use hosts and devicesPerHost")
+        elif shape.devices_per_host % shape.processes_per_host:
+            raise ValueError(
+                f"{shape.processes_per_host} processes cannot divide {shape.devices_per_host} "
+                "devices; make devicesPerHost a multiple of processesPerHost"
+            )
         if shape.hosts > MAX_HOSTS:
             raise ValueError(f"the job has {shape.hosts} hosts; the limit is {MAX_HOSTS}")
         fit_axes(shape.mesh, shape.devices, shape.slices)
@@ -142,6 +196,8 @@ class Spec(Model):
 
     def _check_tpu(self, shape: Shape, *, joinable: bool) -> None:
         name = self.accelerator
+        if self.processes_per_host > 1:
+            raise ValueError("a TPU host runs one process; leave processesPerHost out")
         if self.devices_per_host not in (None, shape.devices_per_host):
             raise ValueError(
                 f"{name} has {shape.devices_per_host} devices per host, not "

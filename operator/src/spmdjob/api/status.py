@@ -112,7 +112,7 @@ class Stop(Model):
     kill_at: Time
     """When processes that are still running are killed."""
     cause: Failure | None = None
-    """The best explanation so far. Unset for a suspension."""
+    """The best explanation so far. Unset when nothing has failed, as in a suspension."""
 
 
 class Recovery(Model):
@@ -128,10 +128,20 @@ class Recovery(Model):
     """Failed attempts in a row that did not pass the highest step. They set the back-off."""
     not_before: Time | None = None
     """The end of the back-off."""
+    round: int = 0
+    """Goes up whenever pods are to be replaced. Each pod records the round that made it."""
     replace_all: bool = False
-    """Whether every pod must be new for this attempt."""
+    """Whether every pod must be of this round."""
     replace_slices: list[int] = []
-    """Slices whose pods must be new for this attempt."""
+    """Slices whose pods must be of this round."""
+    move: str | None = None
+    """Why this round gave up nodes, if it began while the attempt was still waiting."""
+    waiting_since: Time | None = None
+    """When this attempt began to wait for its hosts."""
+    has_run: bool = False
+    """Whether any attempt has been ordered to run."""
+    avoided_pools: list[str] = []
+    """Node pools that could not hold a whole slice. New slices prefer others."""
     avoided_nodes: list[str] = []
     """Nodes that kept failing. New pods prefer others."""
     stop: Stop | None = None
@@ -142,7 +152,7 @@ class TimeSpent(Model):
     """Where the wall time went, in seconds."""
 
     queued: float = 0
-    """Waiting for nodes, or suspended."""
+    """Waiting for quota or nodes, or suspended."""
     starting: float = 0
     """From placement until the step first advanced."""
     training: float = 0
@@ -182,6 +192,8 @@ class Status(Model):
     """For `kubectl wait` and other tools."""
     observed_generation: int | None = None
     """The generation of the spec that this status describes."""
+    start_time: Time | None = None
+    """When the job was created, or last resumed or admitted."""
     completion_time: Time | None = None
     """When the job succeeded or failed."""
     time_spent: TimeSpent | None = None

@@ -32,6 +32,12 @@ def run(
     slices: Annotated[
         int | None, typer.Option(min=1, help="Slices, in place of the manifest's.")
     ] = None,
+    one_process: Annotated[
+        bool,
+        typer.Option(
+            "--one-process", help="Fold all devices into one process, which PyTorch/XLA needs."
+        ),
+    ] = False,
     json: Annotated[
         bool,
         typer.Option("--json", help="Print only the final SPMDJob on standard output, as JSON."),
@@ -47,7 +53,9 @@ def run(
         raise exits.Invalid(
             f"add --local to run the job on this machine; for a cluster: kubectl apply -f {file}"
         )
-    raise typer.Exit(run_local(file, hosts=hosts, slices=slices, as_json=json))
+    raise typer.Exit(
+        run_local(file, hosts=hosts, slices=slices, one_process=one_process, as_json=json)
+    )
 
 
 @app.command()

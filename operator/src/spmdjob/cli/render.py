@@ -6,11 +6,12 @@ import sys
 import yaml
 
 from spmdjob.cli.manifest import load_job
-from spmdjob.gang.manifests import Installer, all_objects
+from spmdjob.gang.manifests import all_objects
+from spmdjob.gang.scheduling import Site
 
 
 def render_objects(file: str, operator_image: str) -> None:
-    objects = all_objects(load_job(file), Installer(operator_image), "set-by-the-operator")
+    objects = all_objects(load_job(file), Site(operator_image), "set-by-the-operator")
     # Through JSON, so that a value that appears twice is written twice, and not as an alias.
     plain = (json.loads(json.dumps(manifest)) for manifest in objects)
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)

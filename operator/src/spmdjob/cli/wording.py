@@ -6,7 +6,11 @@ from spmd.axes import fit_axes
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import Shape
 from spmdjob.api.status import Activity, Phase, Status
+from spmdjob.cli import exits
+from spmdjob.gang.barrier import START_TIMEOUT
 from spmdjob.gang.events import Event
+from spmdjob.gang.holds import DEADLINE_EXCEEDED
+from spmdjob.gang.stopping import STOPPING
 
 
 def opening(job: SPMDJob, shape: Shape) -> Text:
@@ -22,8 +26,8 @@ def opening(job: SPMDJob, shape: Shape) -> Text:
 
 
 def event_lines(event: Event) -> Text:
-    if event.reason == Phase.SUSPENDED:
-        return _line("Interrupted. The hosts have a moment to save; Ctrl-C again ends them now.")
+    if event.reason == STOPPING:
+        return _line("Stopping. The hosts have a moment to save; Ctrl-C ends them now.")
     if not event.warning or event.reason == Phase.FAILED:  # The verdict says these.
         return Text()
     return _line(event.message, "bold yellow") + _indented(event.detail)
@@ -41,6 +45,14 @@ def verdict(job_name: str, status: Status, seconds: float) -> Text:
         parts = ", ".join(f"{kind} {amount:.0f} s" for kind, amount in spent if amount >= 0.5)
         text += _line(f"Goodput {status.goodput:.0%}: {parts}")
     return text
+
+
+def exit_code(status: Status) -> int:
+    if status.phase is not Phase.FAILED:
+        return exits.SUCCEEDED if status.phase is Phase.SUCCEEDED else exits.INTERRUPTED
+    if status.reason == START_TIMEOUT:
+        return exits.INFRASTRUCTURE if status.recovery.has_run else exits.NEVER_STARTED
+    return exits.TIMED_OUT if status.reason == DEADLINE_EXCEEDED else exits.WORKLOAD_FAILED
 
 
 def _count(number: int, noun: str) -> str:

@@ -14,10 +14,10 @@ from kubernetes.aio.config.config_exception import ConfigException
 from kubernetes.aio.config.incluster_config import load_incluster_config
 
 from spmdjob.cluster.api import Api
-from spmdjob.cluster.leader import Leader
+from spmdjob.cluster.leader import Leader, Settings
 from spmdjob.cluster.lease import Lease, LeaseLost
 from spmdjob.cluster.probes import serve_probes
-from spmdjob.gang.manifests import Installer
+from spmdjob.gang.scheduling import Site
 
 _log = logging.getLogger("spmdjob.cluster")
 
@@ -28,6 +28,9 @@ def main() -> int:
     parser.add_argument("--name", required=True, help="the Lease's name; the key's is NAME-key")
     parser.add_argument("--image", required=True, help="the image that supplies the supervisor")
     parser.add_argument("--image-pull-policy", default="IfNotPresent")
+    parser.add_argument("--watch", action="append", default=[], help="a namespace; default: all")
+    parser.add_argument("--pool-label", required=True, help="the node label that names a slice")
+    parser.add_argument("--placement-seconds", type=float, required=True)
     parser.add_argument("--log-level", default="INFO")
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
@@ -44,7 +47,9 @@ def main() -> int:
 async def _operate(configuration: Configuration, options: argparse.Namespace) -> int:
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    installer = Installer(options.image, options.image_pull_policy)
+    site = Site(options.image, options.image_pull_policy, options.pool_label, not options.watch)
+    key_name = f"{options.name}-key"
+    settings = Settings(site, options.namespace, key_name, options.watch, options.placement_seconds)
     leader: Leader | None = None
     async with (
         contextlib.aclosing(Api(configuration)) as api,
@@ -66,7 +71,7 @@ async def _operate(configuration: Configuration, options: argparse.Namespace) ->
             return 0
         acquiring.result()
         _log.info("leading")
-        leader = Leader(api, installer, options.namespace, f"{options.name}-key")
+        leader = Leader(api, settings)
         keeping = asyncio.create_task(lease.keep())
         keeping.add_done_callback(_exit_unless_cancelled)
         try:

@@ -6,15 +6,13 @@ than the client, and cost twice the time. So requests go through its `call_api`.
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 import aiohttp
 from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
 
 from spmdjob.api.base import API_VERSION, PLURAL, Json
-
-ALL_JOBS = f"/apis/{API_VERSION}/{PLURAL}"
 
 _REQUEST_SECONDS = 20
 _WATCH_SECONDS = 30
@@ -37,6 +35,11 @@ def job_path(namespace: str, name: str) -> str:
 
 def core_path(namespace: str, plural: str, name: str = "") -> str:
     return f"/api/v1/namespaces/{namespace}/{plural}/{name}".rstrip("/")
+
+
+def paths_in(namespaces: Sequence[str], root: str, plural: str) -> list[str]:
+    """No namespaces means all."""
+    return [f"{root}/namespaces/{name}/{plural}" for name in namespaces] or [f"{root}/{plural}"]
 
 
 class Api:
@@ -109,7 +112,7 @@ class Api:
         accept: str,
         seconds: float,
     ) -> aiohttp.ClientResponse:
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
         tries = 0
         while True:
             try:

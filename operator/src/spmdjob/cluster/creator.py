@@ -1,14 +1,17 @@
 """Creates one job's pods, and first the objects that they need."""
 
 import asyncio
+import functools
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.cluster.api import Api, ApiError, core_path
-from spmdjob.gang import manifests
+from spmdjob.gang import manifests, names
+from spmdjob.gang.scheduling import Site
+from spmdjob.gang.template import TemplateError, overlay
 from spmdjob.gang.world import Refusal
 
 AT_A_TIME = 16
@@ -23,8 +26,8 @@ class _Refused(Exception):
 
 
 class Creator:
-    def __init__(self, api: Api, installer: manifests.Installer, secret: str) -> None:
-        self._api, self._installer, self._secret = api, installer, secret
+    def __init__(self, api: Api, site: Site, secret: str) -> None:
+        self._api, self._site, self._secret = api, site, secret
         self._ensured: set[tuple[int, int | None]] = set()
         self._awaited: dict[HostId, float] = {}
         self._retry_at = 0.0
@@ -34,10 +37,10 @@ class Creator:
     def awaits_pods(self) -> bool:
         return bool(self._awaited)
 
-    def saw(self, hosts: Collection[HostId], *, complete: bool) -> None:
+    def saw(self, hosts: Collection[HostId], job: SPMDJob) -> None:
         now = time.monotonic()
         self._awaited = {h: t for h, t in self._awaited.items() if h not in hosts and t > now}
-        if complete:
+        if len(hosts) == job.spec.shape.hosts or job.spec.suspend:
             self.refusal = None
 
     def due(self, wanted: Sequence[HostId]) -> tuple[HostId, ...]:
@@ -45,16 +48,26 @@ class Creator:
             return ()
         return tuple(host for host in wanted if host not in self._awaited)
 
-    async def create(self, job: SPMDJob, hosts: Sequence[HostId]) -> None:
+    async def create(
+        self, job: SPMDJob, hosts: Sequence[HostId], pools: Mapping[int, str], granted: list[Json]
+    ) -> None:
+        """`granted` holds Kueue's additions to each pod."""
+
+        async def create_pod(host: HostId) -> None:
+            try:
+                pod = manifests.pod(job, host, self._site, pools.get(host.slice))
+            except TemplateError as error:
+                raise _Refused(str(error), permanent=True) from error
+            await self._create(job, functools.reduce(overlay, granted, pod), check_owner=True)
+            self._awaited[host] = time.monotonic() + _ARRIVAL_SECONDS
+
         try:
             await self._ensure(job, None)
             for start in range(0, len(hosts), AT_A_TIME):
                 wave = hosts[start : start + AT_A_TIME]
                 for slice_id in sorted({host.slice for host in wave}):
                     await self._ensure(job, slice_id)
-                outcomes = await asyncio.gather(
-                    *(self._create_pod(job, host) for host in wave), return_exceptions=True
-                )
+                outcomes = await asyncio.gather(*map(create_pod, wave), return_exceptions=True)
                 for outcome in outcomes:
                     if outcome is not None:
                         raise outcome
@@ -77,10 +90,6 @@ class Creator:
                 await self._create(job, manifest)
         self._ensured.add((attempt, slice_id))
 
-    async def _create_pod(self, job: SPMDJob, host: HostId) -> None:
-        await self._create(job, manifests.pod(job, host, self._installer), check_owner=True)
-        self._awaited[host] = time.monotonic() + _ARRIVAL_SECONDS
-
     async def _create(self, job: SPMDJob, manifest: Json, *, check_owner: bool = False) -> None:
         kind, name = manifest["kind"], manifest["metadata"]["name"]
         path = core_path(job.metadata.namespace or "", f"{kind.lower()}s")
@@ -102,4 +111,4 @@ class Creator:
     async def _is_ours(self, job: SPMDJob, path: str) -> bool:
         existing = await self._api.get(path) or {"metadata": {}}
         labels = existing["metadata"].get("labels", {})
-        return bool(labels.get(manifests.JOB_UID_LABEL) == job.metadata.uid)
+        return bool(labels.get(names.JOB_UID_LABEL) == job.metadata.uid)

@@ -3,11 +3,17 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
+from collections.abc import Sequence
 
+from pydantic import ValidationError
+
+from spmdjob.api.base import API_VERSION, PLURAL
 from spmdjob.api.job import SPMDJob
-from spmdjob.cluster.api import ALL_JOBS, ApiError, job_path
-from spmdjob.cluster.controller import Context, Controller, Outdated
+from spmdjob.cluster.api import ApiError, job_path, paths_in
+from spmdjob.cluster.controller import Context, Controller
+from spmdjob.cluster.records import Outdated, refuse
 
 _log = logging.getLogger(__name__)
 _RELIST_SECONDS = 15
@@ -37,36 +43,44 @@ class _Task:
         try:
             while True:
                 self._wake.clear()
-                started = time.process_time()
+                started, rest = time.process_time(), 0.0
                 try:
-                    if await self._pass() and not self._must_read:
-                        return
-                    failures = 0
+                    rest, failures = await self._pass(), 0
                 except Outdated:
-                    self.saw_version(None)
+                    self._must_read = True
                 except Exception as error:
-                    expected = isinstance(error, ApiError)
-                    _log.warning("%s/%s: %s", *self._key, error, exc_info=not expected)
+                    _log.warning(
+                        "%s/%s: %s", *self._key, error, exc_info=not isinstance(error, ApiError)
+                    )
                     await asyncio.sleep(min(0.25 * 2**failures, _MAX_BACKOFF_SECONDS))
-                    failures = min(failures + 1, 10)
-                    self.saw_version(None)
+                    self._must_read, failures = True, min(failures + 1, 10)
+                if rest == math.inf and not self._must_read:
+                    return
                 # As long as the pass took, so that a huge or noisy job leaves time for the others.
                 await asyncio.sleep(max(_MIN_PAUSE_SECONDS, min(time.process_time() - started, 1)))
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(
-                        self._controller.look_seconds if self._controller else 1
-                    ):
+                    async with asyncio.timeout(0 if self._must_read else rest):
                         await self._wake.wait()
         finally:
             self._hold(None)
 
-    async def _pass(self) -> bool:
+    async def _pass(self) -> float:
         if self._must_read:
             self._must_read = False
-            stored = await self._context.api.get(job_path(*self._key))
-            gone = stored is None or "deletionTimestamp" in stored["metadata"]
-            self._hold(SPMDJob.from_server(stored) if stored and not gone else None)
-        return self._controller is None or await self._controller.reconcile()
+            self._hold(await self._read())
+        return await self._controller.reconcile() if self._controller else math.inf
+
+    async def _read(self) -> SPMDJob | None:
+        stored = await self._context.api.get(job_path(*self._key))
+        if stored is None or "deletionTimestamp" in stored["metadata"]:
+            return None
+        try:
+            return SPMDJob.from_server(stored)
+        except ValidationError as error:
+            if "status" not in stored:
+                await refuse(self._context.api, stored, error)
+            _log.warning("%s/%s is left alone, since it cannot be read: %s", *self._key, error)
+            return None
 
     def _hold(self, job: SPMDJob | None) -> None:
         held = self._controller
@@ -79,8 +93,9 @@ class _Task:
 
 
 class Jobs:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, namespaces: Sequence[str]) -> None:
         self._context = context
+        self._paths = paths_in(namespaces, f"/apis/{API_VERSION}", PLURAL)
         self._tasks: dict[_Key, tuple[_Task, asyncio.Task[None]]] = {}
         self._versions: dict[_Key, str] = {}
         self._watch_behind_since: float | None = None
@@ -97,7 +112,7 @@ class Jobs:
         self._watch_behind_since = None
         self._saw((namespace, name), version)
 
-    def pods_changed(self, namespace: str, name: str) -> None:
+    def wake(self, namespace: str, name: str) -> None:
         if running := self._tasks.get((namespace, name)):
             running[0].wake()
 
@@ -121,9 +136,10 @@ class Jobs:
     async def _list(self) -> None:
         known = dict(self._versions)
         listed: dict[_Key, str | None] = dict.fromkeys(known)
-        async for page in self._context.api.pages(ALL_JOBS, {}, metadata_only=True):
-            for metadata in (item["metadata"] for item in page["items"] or []):
-                listed[metadata["namespace"], metadata["name"]] = metadata["resourceVersion"]
+        for path in self._paths:
+            async for page in self._context.api.pages(path, {}, metadata_only=True):
+                for metadata in (item["metadata"] for item in page["items"] or []):
+                    listed[metadata["namespace"], metadata["name"]] = metadata["resourceVersion"]
         for key, version in listed.items():
             # What the watch has spoken of meanwhile is newer than the list.
             if version != known.get(key) and self._versions.get(key) == known.get(key):

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import kopf
@@ -13,7 +14,7 @@ from spmdjob.cluster.controller import Context
 from spmdjob.cluster.jobs import Jobs
 from spmdjob.cluster.keys import load_key
 from spmdjob.cluster.view import View
-from spmdjob.gang.manifests import Installer
+from spmdjob.gang.scheduling import Site
 
 _log = logging.getLogger(__name__)
 _WATCH_UNREADY_SECONDS = 30
@@ -21,17 +22,27 @@ _WATCH_UNREADY_SECONDS = 30
 _WATCH_DEAD_SECONDS = 180
 
 
+@dataclass(frozen=True)
+class Settings:
+    site: Site
+    # Where the key is kept, and under which name.
+    namespace: str
+    key_name: str
+    # Empty for all namespaces.
+    watched: Sequence[str]
+    placement_seconds: float
+
+
 class Leader:
-    def __init__(self, api: Api, installer: Installer, namespace: str, key_name: str) -> None:
-        self._api, self._installer = api, installer
-        self._namespace, self._key_name = namespace, key_name
-        self._view = View(api, self._pods_changed)
+    def __init__(self, api: Api, settings: Settings) -> None:
+        self._api, self._settings = api, settings
+        self._view = View(api, settings.site, settings.watched, self._wake)
         self._jobs: Jobs | None = None
         self._problem: str | None = "starting"
 
     def unready(self) -> Iterator[str | None]:
         yield self._problem
-        yield from (mirror.problem for mirror in self._view.mirrors)
+        yield from (mirror.problem for mirror in self._view.mirrors if not mirror.optional)
         yield self._jobs.problem if self._jobs else None
         yield self._watch_problem(_WATCH_UNREADY_SECONDS)
 
@@ -49,18 +60,19 @@ class Leader:
                 self._jobs = jobs = starting.result()
                 tasks.append(group.create_task(jobs.keep_listing()))
                 try:
-                    await _run_kopf(jobs, stop)
+                    await _run_kopf(jobs, self._settings.watched, stop)
                 finally:
                     await jobs.close()
             for task in [*tasks, starting, stopping]:
                 task.cancel()
 
     async def _start(self) -> Jobs:
+        settings = self._settings
         while True:
             try:
                 # kopf looks for the resource once, so it must be there first.
                 await self._api.request("GET", f"/apis/{API_VERSION}")
-                key = await load_key(self._api, self._namespace, self._key_name)
+                key = await load_key(self._api, settings.namespace, settings.key_name)
                 break
             except ApiError as error:
                 self._problem = f"cannot find the CRD or load the key: {error}"
@@ -70,18 +82,19 @@ class Leader:
         # An empty copy would look like the loss of every pod.
         for mirror in self._view.mirrors:
             await mirror.filled.wait()
-        return Jobs(Context(self._api, self._view, self._installer, key))
+        context = Context(self._api, self._view, settings.site, key, settings.placement_seconds)
+        return Jobs(context, settings.watched)
 
-    def _pods_changed(self, namespace: str, name: str) -> None:
+    def _wake(self, namespace: str, name: str) -> None:
         if self._jobs:
-            self._jobs.pods_changed(namespace, name)
+            self._jobs.wake(namespace, name)
 
     def _watch_problem(self, patience: float) -> str | None:
         behind = self._jobs.watch_behind_seconds if self._jobs else 0
         return f"the watch on SPMDJobs is {behind:.0f} s behind" if behind > patience else None
 
 
-async def _run_kopf(jobs: Jobs, stop: asyncio.Event) -> None:
+async def _run_kopf(jobs: Jobs, namespaces: Sequence[str], stop: asyncio.Event) -> None:
     registry = kopf.OperatorRegistry()
 
     @kopf.on.login(registry=registry)
@@ -100,5 +113,10 @@ async def _run_kopf(jobs: Jobs, stop: asyncio.Event) -> None:
     settings.posting.enabled = False
     settings.watching.chunk_size = 500
     await kopf.operator(
-        registry=registry, settings=settings, standalone=True, clusterwide=True, stop_flag=stop
+        registry=registry,
+        settings=settings,
+        standalone=True,
+        clusterwide=not namespaces,
+        namespaces=namespaces,
+        stop_flag=stop,
     )

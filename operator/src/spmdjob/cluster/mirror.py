@@ -26,7 +26,11 @@ class Mirror(Generic[_Item]):
         selector: str,
         read: Callable[[Json], tuple[str, _Item]],
         on_change: Callable[[str], None] = lambda group: None,
+        *,
+        optional: bool = False,
     ) -> None:
+        """An optional kind is one that the cluster may not have."""
+        self.optional, self.absent = optional, False
         self._api, self._path, self._query = api, path, {"labelSelector": selector}
         self._read, self._on_change = read, on_change
         self._groups: dict[str, dict[str, _Item]] = {}
@@ -45,8 +49,12 @@ class Mirror(Generic[_Item]):
             except ApiError as error:
                 if error.status != 410:  # Only that the watch fell behind.
                     self.problem = f"cannot watch {self._path}: {error}"
-                    _log.warning("%s", self.problem)
-                    await asyncio.sleep(2)
+                    self.absent = error.status == 404
+                    if self.optional:
+                        self.filled.set()  # Nothing waits for it. Its users see `problem`.
+                    if not (self.optional and self.absent):
+                        _log.warning("%s", self.problem)
+                    await asyncio.sleep(5 if self.absent else 2)
 
     async def _list(self) -> str:
         groups: dict[str, dict[str, _Item]] = {}
@@ -54,7 +62,7 @@ class Mirror(Generic[_Item]):
             for manifest in page["items"]:
                 self._store(groups, manifest)
         old, self._groups = self._groups, groups
-        self.problem = None
+        self.problem, self.absent = None, False
         self.filled.set()
         for group in old.keys() | groups.keys():
             self._on_change(group)

@@ -1,55 +1,89 @@
-"""The operator's copy of the cluster: its own pods, and whether each node is ready."""
+"""The operator's copy of the cluster: its own pods and Workloads, and a little of each node."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import parse_time
-from spmdjob.cluster.api import Api
+from spmdjob.cluster.api import Api, paths_in
 from spmdjob.cluster.mirror import Mirror
-from spmdjob.gang.manifests import JOB_LABEL, JOB_UID_LABEL
+from spmdjob.gang import queueing
+from spmdjob.gang.names import JOB_LABEL, JOB_UID_LABEL, MAINTENANCE_TAINT
 from spmdjob.gang.pod_status import read_pod
-from spmdjob.gang.world import Pod
+from spmdjob.gang.scheduling import Site
+from spmdjob.gang.world import Node, Pod
+
+_Item = TypeVar("_Item")
+_GONE = Node(unready_since=-math.inf)
 
 
 class View:
-    def __init__(self, api: Api, on_pod_change: Callable[[str, str], None]) -> None:
-        """`on_pod_change` is given the namespace and name of the pod's job."""
+    def __init__(
+        self, api: Api, site: Site, namespaces: Sequence[str], on_change: Callable[[str, str], None]
+    ) -> None:
+        """`on_change` is given the namespace and name of a job whose pod or Workload has changed.
+        With a list of namespaces the operator has only Roles, and so sees no nodes and no Kueue."""
 
         def changed(group: str) -> None:
             namespace, name, _ = group.split("/")
-            on_pod_change(namespace, name)
+            on_change(namespace, name)
 
-        self._pods = Mirror(api, "/api/v1/pods", JOB_UID_LABEL, _read_pod, changed)
-        self._nodes = Mirror(api, "/api/v1/nodes", "", _read_node)
-        self.mirrors = (self._pods, self._nodes)
+        def owned(
+            path: str, read: Callable[[Json], _Item], *, optional: bool = False
+        ) -> Mirror[_Item]:
+            return Mirror(
+                api, path, JOB_UID_LABEL, lambda m: (_owner(m), read(m)), changed, optional=optional
+            )
+
+        self._pods = [owned(path, read_pod) for path in paths_in(namespaces, "/api/v1", "pods")]
+        self._nodes: Mirror[Node] | None = None
+        self._workloads: Mirror[Json] | None = None
+        self.mirrors: list[Mirror[Any]] = [*self._pods]
+        if not namespaces:
+            self._nodes = Mirror(api, "/api/v1/nodes", "", lambda m: ("", _read_node(m, site)))
+            self._workloads = owned(f"/apis/{queueing.API_VERSION}/workloads", dict, optional=True)
+            self.mirrors += [self._nodes, self._workloads]
 
     def pods(self, job: SPMDJob) -> list[Pod]:
-        shape = job.spec.shape
-        found = self._pods.group(f"{job.metadata.namespace}/{job.name}/{job.metadata.uid}")
-        return [
-            pod
-            for name, pod in found.items()
-            if name == pod.id.name(job.name)
-            and 0 <= pod.id.slice < shape.slices
-            and 0 <= pod.id.host < shape.hosts_per_slice
-        ]
+        found = (entry for mirror in self._pods for entry in mirror.group(_group(job)).items())
+        return [pod for name, pod in found if name == pod.id.name(job.name)]
 
-    def node_unready_since(self, node: str | None) -> float | None:
-        return None if node is None else self._nodes.group("").get(node, -math.inf)
+    def node(self, pod: Pod) -> Node:
+        if self._nodes is None or pod.node is None:
+            return Node(unready_since=pod.orphaned)
+        return self._nodes.group("").get(pod.node, _GONE)
+
+    def workload(self, job: SPMDJob) -> Json | None:
+        found = self._workloads.group(_group(job)) if self._workloads else {}
+        return next(iter(found.values()), None)
+
+    @property
+    def kueue_problem(self) -> str | None:
+        if self._workloads is None:
+            return "Kueue needs an operator that watches all namespaces; remove the label"
+        if self._workloads.absent:
+            return "Kueue 0.15 or later is not installed; install it, or remove the label"
+        return self._workloads.problem
 
 
-def _read_pod(manifest: Json) -> tuple[str, Pod]:
+def _group(job: SPMDJob) -> str:
+    return f"{job.metadata.namespace}/{job.name}/{job.metadata.uid}"
+
+
+def _owner(manifest: Json) -> str:
     metadata = manifest["metadata"]
     labels = metadata["labels"]
-    return f"{metadata['namespace']}/{labels[JOB_LABEL]}/{labels[JOB_UID_LABEL]}", read_pod(
-        manifest
+    return f"{metadata['namespace']}/{labels[JOB_LABEL]}/{labels[JOB_UID_LABEL]}"
+
+
+def _read_node(manifest: Json, site: Site) -> Node:
+    conditions = manifest.get("status", {}).get("conditions", [])
+    unready = [c for c in conditions if c["type"] == "Ready" and c["status"] != "True"]
+    taints = manifest.get("spec", {}).get("taints", [])
+    return Node(
+        parse_time(unready[0].get("lastTransitionTime") or 0) if unready else None,
+        manifest["metadata"].get("labels", {}).get(site.pool_label, ""),
+        maintenance=any(taint["key"] == MAINTENANCE_TAINT for taint in taints),
     )
-
-
-def _read_node(manifest: Json) -> tuple[str, float | None]:
-    for condition in manifest.get("status", {}).get("conditions", []):
-        if condition["type"] == "Ready" and condition["status"] != "True":
-            return "", parse_time(condition.get("lastTransitionTime", 0))
-    return "", None

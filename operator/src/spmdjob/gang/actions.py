@@ -9,7 +9,8 @@ from spmd_supervisor.wire import Order
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import FIRST_HOST, HostId
 from spmdjob.api.status import Phase, Status
-from spmdjob.gang import barrier, variables
+from spmdjob.gang import barrier, placement, queueing, variables
+from spmdjob.gang.holds import hold
 from spmdjob.gang.running import stacks_request
 from spmdjob.gang.world import Host, Pod, World
 
@@ -27,49 +28,70 @@ class Actions:
     order: Order
     slice_orders: Mapping[int, Order] = field(default_factory=dict)
     create: tuple[HostId, ...] = ()
+    # The pool of each slice that has one, and the gated pods that may now follow it there.
+    pools: Mapping[int, str] = field(default_factory=dict)
+    release: tuple[Pod, ...] = ()
     delete: tuple[Pod, ...] = ()
     force_delete: tuple[Pod, ...] = ()
     # Ended by the kubelet and kept, which frees their chips and keeps their logs.
     expire: tuple[Pod, ...] = ()
-    # Nothing more will happen until someone changes the job.
+    queue: queueing.Step | None = None
+    # Nothing more will happen until someone changes the job, or it is time to delete it.
     at_rest: bool = False
+    delete_job_at: float | None = None
 
     @property
     def touch_pods(self) -> bool:
-        return bool(self.create or self.delete or self.force_delete or self.expire)
+        return bool(self.create or self.release or self.delete or self.force_delete or self.expire)
 
 
 def actions_for(job: SPMDJob, status: Status, world: World) -> Actions:
     if status.phase.final:
         actions = _free_the_chips(status, world)
+        if (ttl := job.spec.ttl_seconds_after_finished) is not None:
+            actions = replace(actions, delete_job_at=(status.completion_time or 0) + ttl)
     elif stop := status.recovery.stop:
         grace = round(stop.kill_at - stop.since, 1)
         actions = Actions(Order(status.attempt, wire.STOP, grace_seconds=grace))
     elif status.phase is Phase.RUNNING:
         actions = _run(job, status, world)
     else:
-        actions = _prepare(status, world)
+        actions = _prepare(job, status, world)
     stuck = [host.pod for host in world.hosts.values() if _is_stuck(host, world.now)]
     delete = [pod for pod in actions.delete if not pod.deleted]
-    return replace(actions, delete=tuple(delete), force_delete=tuple(stuck))
+    step = queueing.next_step(job, status, world)
+    at_rest = actions.at_rest and step is None
+    return replace(
+        actions, delete=tuple(delete), force_delete=tuple(stuck), queue=step, at_rest=at_rest
+    )
 
 
 def _is_stuck(host: Host, now: float) -> bool:
     """Only a kubelet can confirm a deletion, so a pod on a dead node would stay for ever."""
-    since = host.node_unready_since
+    since = host.node.unready_since
     return host.pod.deleted and since is not None and now - since > FORCE_DELETE_AFTER_SECONDS
 
 
-def _prepare(status: Status, world: World) -> Actions:
+def _prepare(job: SPMDJob, status: Status, world: World) -> Actions:
     order = Order(status.attempt - 1, wire.STOP)
-    if status.phase is Phase.SUSPENDED:
+    if hold(job, status, world):
         pods = tuple(host.pod for host in world.hosts.values())
-        return Actions(order, delete=pods, at_rest=not pods)
+        return Actions(order, delete=pods, at_rest=status.phase is Phase.SUSPENDED and not pods)
+    doomed = barrier.pods_to_replace(status, world)
+    pools = placement.slice_pools(status, world)
+    gated = [h.pod for h in world.hosts.values() if h.pod.gated and h.pod.id.slice in pools]
+    # A slice that is moving waits for its old pods to go, since they would draw the new ones back.
+    moving = {pod.id.slice for pod in doomed if placement.is_outdated(pod, status)}
+    moving = moving if world.shape.multi_host_tpu else set()
     missing = () if barrier.backing_off(status, world) else world.missing()
     return Actions(
         order,
-        create=tuple(itertools.islice(missing, CREATE_BATCH)),
-        delete=tuple(barrier.pods_to_replace(status, world)),
+        create=tuple(itertools.islice((i for i in missing if i.slice not in moving), CREATE_BATCH)),
+        pools=pools,
+        release=tuple(pod for pod in gated if not placement.is_outdated(pod, status))[
+            :CREATE_BATCH
+        ],
+        delete=tuple(doomed),
     )
 
 

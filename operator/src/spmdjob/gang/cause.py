@@ -4,12 +4,11 @@ The order of exits misleads: when one host goes, its peers fail too, and may say
 evidence is ranked by its class, and only then by its time.
 """
 
-import re
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
 from spmd_supervisor import wire
-from spmd_supervisor.faults import one_line
+from spmd_supervisor.faults import is_about_a_peer, one_line
 from spmd_supervisor.output import last_lines
 from spmdjob.api.shape import HostId
 from spmdjob.api.spec import Restart
@@ -19,15 +18,9 @@ from spmdjob.gang.world import Host, Trouble, World
 
 PEER_LOST = "PeerLost"
 NODE_LOST = "NodeLost"
+MAINTENANCE = "Maintenance"
 POD_GONE = Trouble("PodDeleted", "its pod was deleted")
 UNRESPONSIVE = Trouble("Unresponsive", "its supervisor stopped answering")
-
-_SIGABRT_EXIT = 134
-# What the frameworks say when the trouble is on another host.
-_ABOUT_A_PEER = re.compile(
-    r"Gloo .*failed|gloo/transport|[Cc]oordination ?[Ss]ervice|[Ss]hutdown barrier"
-    r"|distributed service detected fatal errors|remote process exited|SLICE_FAILURE|^PeerError"
-)
 
 
 class Rank(IntEnum):
@@ -111,6 +104,8 @@ def platform_notice(host: Host, now: float) -> Trouble | None:
     """Evidence that cannot be the result of anything that the operator did."""
     if host.node_lost(now):
         return Trouble(NODE_LOST, "its node is gone or not ready")
+    if host.due_for_maintenance:
+        return Trouble(MAINTENANCE, "its node is about to be taken down for maintenance")
     return host.pod.disruption
 
 
@@ -128,9 +123,7 @@ def pod_trouble(host: Host, now: float) -> Trouble | None:
 
 
 def _reported(fault: wire.Fault) -> Trouble:
-    # An abort's reason is in the output before it. Other output may mention anything.
-    words = fault.detail if fault.exit_code == _SIGABRT_EXIT else fault.summary
-    reason = PEER_LOST if _ABOUT_A_PEER.search(words) else fault.reason
+    reason = PEER_LOST if is_about_a_peer(fault) else fault.reason
     return Trouble(
         reason, fault.summary, fault.detail, FailureKind.WORKLOAD, fault.time, fault.exit_code
     )

@@ -48,7 +48,7 @@ def report_seconds(hosts: int) -> float:
 
 def _advance(job: SPMDJob, status: Status, world: World) -> Status:
     status = running.note_progress(status, world)
-    if status.phase is Phase.RUNNING:
+    if status.phase is Phase.RUNNING and status.recovery.stop is None:
         status = running.watch(job, status, world)
         if status.recovery.stop is None:
             return status

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from spmdjob.api.status import Failure, Phase, Status
 from spmdjob.gang import cause, waiting
 from spmdjob.gang.conditions import WARNINGS
+from spmdjob.gang.holds import QUEUED
 from spmdjob.gang.running import COLLECTING
+from spmdjob.gang.stopping import STOPPING
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ def events_between(job_name: str, before: Status, after: Status) -> Iterator[Eve
             message, _, detail = new.message.partition("\n\n")
             yield Event(kind, message, True, detail)
 
+    if after.recovery.move and after.recovery.round != before.recovery.round:
+        yield Event("Moved", after.recovery.move, warning=True)
+    if (stop := after.recovery.stop) and stop.cause is None and before.recovery.stop is None:
+        yield Event(STOPPING, after.message)
+
     entered = after.phase is not before.phase
     if after.phase is Phase.RUNNING:
         if entered and before.phase is not Phase.RESTARTING:
@@ -39,8 +46,8 @@ def events_between(job_name: str, before: Status, after: Status) -> Iterator[Eve
     elif after.phase.final or after.phase is Phase.SUSPENDED:
         if entered:
             yield Event(after.phase, after.message, warning=after.phase is Phase.FAILED)
-    elif after.reason != before.reason and after.reason not in (*waiting.ROUTINE, "Stopping"):
-        yield Event(after.reason, after.message, warning=True)
+    elif after.reason != before.reason and after.reason not in (*waiting.ROUTINE, STOPPING):
+        yield Event(after.reason, after.message, warning=after.reason != QUEUED)
 
 
 def _identity(failure: Failure) -> tuple[int, str]:

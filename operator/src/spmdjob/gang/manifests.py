@@ -2,45 +2,28 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from spmd_supervisor import wire
 from spmd_supervisor.launch import POD_UID_VARIABLE, SECRET_VARIABLE, Launch, attempt_variables
-from spmdjob.api.accelerators import topology_text
-from spmdjob.api.base import API_VERSION, GROUP, KIND, Json
+from spmdjob.api.base import API_VERSION, KIND, Json
 from spmdjob.api.job import SPMDJob
-from spmdjob.api.shape import FIRST_HOST, HostId, Shape
+from spmdjob.api.shape import FIRST_HOST, TPU_PORT, HostId, Shape
 from spmdjob.api.spec import EnvVar
 from spmdjob.api.status import Status
-from spmdjob.gang import template, variables
+from spmdjob.gang import names, scheduling, template, variables
+from spmdjob.gang.scheduling import Site
 
-JOB_LABEL = f"{GROUP}/job"
-JOB_UID_LABEL = f"{GROUP}/job-uid"
-SLICE_LABEL = f"{GROUP}/slice"
-HOST_LABEL = f"{GROUP}/host"
-FIRST_ATTEMPT_ANNOTATION = f"{GROUP}/first-attempt"
 INSTALLER = "spmdjob-install"
 PYTHON = "python3"
 
-_TPU = "google.com/tpu"
 _FOLDER = "/spmdjob"
 _SHM_SIZE = "32Gi"
-_NO_UID = "00000000-0000-0000-0000-000000000000"
-
-
-@dataclass(frozen=True)
-class Installer:
-    """The image from which each pod copies the supervisor: the operator's own."""
-
-    image: str
-    pull_policy: str = "IfNotPresent"
 
 
 def spec_problem(job: SPMDJob) -> str | None:
     """What is wrong with the parts of a job that the API server cannot check."""
     try:
-        template.check_template(job.spec.template or {})
-        pod(job, FIRST_HOST, Installer("any"))
+        pod(job, FIRST_HOST, Site("any"))
     except template.TemplateError as error:
         return str(error)
     try:
@@ -50,45 +33,52 @@ def spec_problem(job: SPMDJob) -> str | None:
     return None
 
 
-def all_objects(job: SPMDJob, installer: Installer, secret_value: str) -> Iterator[Json]:
+def all_objects(job: SPMDJob, site: Site, secret_value: str) -> Iterator[Json]:
     shape = job.spec.shape
     yield service(job)
     yield secret(job, secret_value)
     for slice_id in range(shape.slices):
         yield from slice_objects(job, slice_id)
     for host in shape.host_ids():
-        yield pod(job, host, installer)
+        yield pod(job, host, site)
 
 
 def service(job: SPMDJob) -> Json:
     spec = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
-        "selector": {JOB_UID_LABEL: _uid(job)},
+        "selector": {names.JOB_UID_LABEL: names.job_uid(job)},
     }
-    return _object(job, "Service", job.name) | {"spec": spec}
+    return owned_object(job, "Service", job.name) | {"spec": spec}
 
 
 def secret(job: SPMDJob, value: str) -> Json:
     body = {"immutable": True, "stringData": {"secret": value}}
-    return _object(job, "Secret", _secret_name(job)) | body
+    return owned_object(job, "Secret", _secret_name(job)) | body
 
 
 def slice_objects(job: SPMDJob, slice_id: int) -> Iterator[Json]:
     """A slice's host list is stored once. In each pod, it would make storage grow as the square."""
     if data := variables.host_lists(job.name, job.spec.shape, slice_id):
         body = {"immutable": True, "data": data}
-        yield _object(job, "ConfigMap", _host_list_name(job, slice_id)) | body
+        yield owned_object(job, "ConfigMap", _host_list_name(job, slice_id)) | body
 
 
-def pod(job: SPMDJob, host: HostId, installer: Installer) -> Json:
+def pod(job: SPMDJob, host: HostId, site: Site, pool: str | None = None) -> Json:
+    """`pool` is the one that the host's slice is on already, if any."""
     status = job.status or Status()
     user = job.spec.template or {}
+    template.check_template(user)
     user_pod = user.get("spec") or {}
-    manifest = _object(job, "Pod", host.name(job.name))
-    manifest["metadata"]["labels"] |= {SLICE_LABEL: str(host.slice), HOST_LABEL: str(host.host)}
+    manifest = owned_object(job, "Pod", host.name(job.name))
+    manifest["metadata"]["labels"] |= {
+        names.SLICE_LABEL: str(host.slice),
+        names.HOST_LABEL: str(host.host),
+    }
     manifest["metadata"]["annotations"] = {
-        FIRST_ATTEMPT_ANNOTATION: str(status.attempt),
+        names.FIRST_ATTEMPT_ANNOTATION: str(status.attempt),
+        names.ROUND_ANNOTATION: str(status.recovery.round),
+        names.REVISION_ANNOTATION: names.revision(job),
         "kubectl.kubernetes.io/default-container": template.MAIN,
     }
     main = _main_container(job, host, status.attempt)
@@ -100,8 +90,7 @@ def pod(job: SPMDJob, host: HostId, installer: Installer) -> Json:
         # Service links would turn a Service called tpu or spmd into variables that look like ours.
         "enableServiceLinks": False,
         **({"dnsPolicy": "ClusterFirstWithHostNet"} if user_pod.get("hostNetwork") else {}),
-        **_placement(job.spec.shape, status.recovery.avoided_nodes),
-        "initContainers": [_install_container(installer)],
+        "initContainers": [_install_container(site)],
         "containers": [main],
         "volumes": [
             {"name": "spmdjob", "emptyDir": {}},
@@ -109,16 +98,25 @@ def pod(job: SPMDJob, host: HostId, installer: Installer) -> Json:
             {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": _SHM_SIZE}},
         ],
     }
-    manifest = template.overlay(manifest, user)
+    for layer in (*scheduling.layers(job, host, site, pool), user):
+        manifest = template.overlay(manifest, layer)
     # The template's variables are among these already, escaped.
     manifest["spec"]["containers"][0]["env"] = main["env"]
     return manifest
 
 
-def launch(devices: int, injected: list[str], declared: list[EnvVar], **rest: object) -> Launch:
-    opaque = [entry.name for entry in declared if entry.value_from is not None]
-    names = [entry.name for entry in declared]
-    return Launch(devices, injected, names, opaque, **rest)  # type: ignore[arg-type]
+def launch(
+    shape: Shape, injected: list[str], declared: list[EnvVar], *, env_from: bool = False
+) -> Launch:
+    return Launch(
+        shape.devices_per_host,
+        injected,
+        [entry.name for entry in declared],
+        [entry.name for entry in declared if entry.value_from is not None],
+        env_from,
+        processes=shape.processes_per_host,
+        gpus=shape.gpu is not None,
+    )
 
 
 def _main_container(job: SPMDJob, host: HostId, attempt: int) -> Json:
@@ -126,7 +124,7 @@ def _main_container(job: SPMDJob, host: HostId, attempt: int) -> Json:
     declared = template.declared_env(job.spec)
     injected = _injected_env(job, host, attempt)
     setup = launch(
-        shape.devices_per_host,
+        shape,
         [entry.name for entry in injected],
         declared,
         env_from=bool(template.main_container(job.spec.template or {}).get("envFrom")),
@@ -165,7 +163,7 @@ def _injected_env(job: SPMDJob, host: HostId, attempt: int) -> list[EnvVar]:
         *(EnvVar.model_construct(name=name, value=value) for name, value in literal.items()),
         *(
             _reference(name, configMapKeyRef={"name": source, "key": name})
-            for name in variables.host_list_suffixes(shape)
+            for name in shape.host_lists
         ),
     ]
 
@@ -187,41 +185,21 @@ def _escape(text: str) -> str:
 
 def _hardware(shape: Shape) -> Json:
     ports = {"supervisor": wire.PORT}
-    resources = {}
+    devices = {names.GPU: str(shape.devices_per_host)} if shape.gpu else {}
     if shape.tpu is not None:
         # GKE collects the TPU's metrics only from a declared port.
-        ports |= {"tpu": variables.TPU_PORT, "tpu-metrics": variables.TPU_METRICS_PORT}
+        ports |= {"tpu": TPU_PORT, "tpu-metrics": variables.TPU_METRICS_PORT}
         ports |= {"megascale": variables.MEGASCALE_PORT} if shape.slices > 1 else {}
-        chips = str(shape.tpu.chips_per_host)
-        resources = {"resources": {"requests": {_TPU: chips}, "limits": {_TPU: chips}}}
+        devices = {names.TPU: str(shape.tpu.chips_per_host)}
+    resources = {"resources": {"requests": devices, "limits": devices}} if devices else {}
     return {"ports": [{"name": n, "containerPort": port} for n, port in ports.items()]} | resources
 
 
-def _placement(shape: Shape, avoided_nodes: list[str]) -> Json:
-    placement: Json = {}
-    if shape.tpu is not None:
-        placement["nodeSelector"] = {
-            "cloud.google.com/gke-tpu-accelerator": shape.tpu.node_label,
-            "cloud.google.com/gke-tpu-topology": topology_text(shape.tpu.topology),
-        }
-        placement["tolerations"] = [{"key": _TPU, "operator": "Exists", "effect": "NoSchedule"}]
-    if avoided_nodes:
-        # Preferred, not required: the fault may be the script's, and there may be no other node.
-        others = [
-            {"key": "metadata.name", "operator": "NotIn", "values": [n]} for n in avoided_nodes
-        ]
-        terms = [{"weight": 100, "preference": {"matchFields": others}}]
-        placement["affinity"] = {
-            "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}
-        }
-    return placement
-
-
-def _install_container(installer: Installer) -> Json:
+def _install_container(site: Site) -> Json:
     return {
         "name": INSTALLER,
-        "image": installer.image,
-        "imagePullPolicy": installer.pull_policy,
+        "image": site.image,
+        "imagePullPolicy": site.pull_policy,
         "command": ["python", "-m", "spmd_supervisor.install", _FOLDER],
         "resources": {
             "requests": {"cpu": "10m", "memory": "32Mi"},
@@ -240,25 +218,21 @@ def _install_container(installer: Installer) -> Json:
     }
 
 
-def _object(job: SPMDJob, kind: str, name: str) -> Json:
-    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": _uid(job)}
+def owned_object(job: SPMDJob, kind: str, name: str) -> Json:
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": names.job_uid(job)}
     metadata = {
         "name": name,
         **({"namespace": job.metadata.namespace} if job.metadata.namespace else {}),
-        "labels": {JOB_LABEL: job.name, JOB_UID_LABEL: _uid(job)},
+        "labels": {names.JOB_LABEL: job.name, names.JOB_UID_LABEL: names.job_uid(job)},
         "ownerReferences": [owner | {"controller": True, "blockOwnerDeletion": True}],
     }
     return {"apiVersion": "v1", "kind": kind, "metadata": metadata}
 
 
-def _uid(job: SPMDJob) -> str:
-    return job.metadata.uid or _NO_UID
-
-
 # These names hold part of the UID, so that one that exists is this job's and need not be read.
 def _secret_name(job: SPMDJob) -> str:
-    return f"{job.name}-{_uid(job)[:8]}"
+    return f"{job.name}-{names.job_uid(job)[:8]}"
 
 
 def _host_list_name(job: SPMDJob, slice_id: int) -> str:
-    return f"{job.name}-{_uid(job)[:8]}-slice-{slice_id}"
+    return f"{job.name}-{names.job_uid(job)[:8]}-slice-{slice_id}"

@@ -6,12 +6,8 @@ from spmd_supervisor.__main__ import TOO_OLD
 from spmdjob.api.base import Json
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import FailureKind, parse_time
-from spmdjob.gang.manifests import (
-    FIRST_ATTEMPT_ANNOTATION,
-    HOST_LABEL,
-    PYTHON,
-    SLICE_LABEL,
-)
+from spmdjob.gang import names
+from spmdjob.gang.manifests import PYTHON
 from spmdjob.gang.template import MAIN
 from spmdjob.gang.world import Pod, Trouble
 
@@ -29,6 +25,8 @@ _DISRUPTIONS = {
     "DeletionByPodGC": ("NodeLost", "its node no longer exists"),
     "TerminationByKubelet": ("Evicted", "ended by its node, which is shutting down or is short"),
 }
+_NO_ROOM = re.compile(r"Insufficient|Too many pods|affinity rules|free ports")
+_NO_MATCH = re.compile(r"node affinity/selector|untolerated taint|no nodes available")
 # The kubelet's words for an eviction that the pod's own memory or disk use brought about.
 _OWN_USE = re.compile(r"exceed|has larger consumption|exceeds its request")
 
@@ -36,7 +34,7 @@ _OWN_USE = re.compile(r"exceed|has larger consumption|exceeds its request")
 def read_pod(manifest: Json) -> Pod:
     """Raises KeyError or ValueError if the pod lacks the operator's labels."""
     metadata, spec, status = manifest["metadata"], manifest["spec"], manifest.get("status", {})
-    labels = metadata["labels"]
+    labels, notes = metadata["labels"], metadata.get("annotations", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
     # By name: an injected sidecar may come first.
     main: Json = next((c for c in status.get("containerStatuses", []) if c["name"] == MAIN), {})
@@ -44,10 +42,21 @@ def read_pod(manifest: Json) -> Pod:
     finished = status.get("phase") in ("Succeeded", "Failed")
     ending = _ending(status, main, finished=finished)
     own_fault = ending is not None and ending.reason == "Evicted" and ending.kind is _WORKLOAD
+    scheduling = conditions.get("PodScheduled", {})
+    gated = {"name": names.POOL_GATE} in spec.get("schedulingGates", [])
     return Pod(
-        id=HostId(int(labels[SLICE_LABEL]), int(labels[HOST_LABEL])),
+        id=HostId(int(labels[names.SLICE_LABEL]), int(labels[names.HOST_LABEL])),
         uid=metadata["uid"],
-        first_attempt=int(metadata.get("annotations", {}).get(FIRST_ATTEMPT_ANNOTATION, 0)),
+        first_attempt=int(notes[names.FIRST_ATTEMPT_ANNOTATION]),
+        round=int(notes[names.ROUND_ANNOTATION]),
+        revision=notes[names.REVISION_ANNOTATION],
+        gated=gated,
+        pin=notes.get(names.POOL_ANNOTATION),
+        scheduled=parse_time(scheduling.get("lastTransitionTime")) if "nodeName" in spec else None,
+        unplaceable=scheduling.get("reason") == "Unschedulable"
+        and "nominatedNodeName" not in status,
+        tolerates_maintenance=any(map(_tolerates_maintenance, spec.get("tolerations", []))),
+        orphaned=_orphaned(conditions, spec),
         created=parse_time(metadata["creationTimestamp"]),
         node=spec.get("nodeName"),
         address=status.get("podIP"),
@@ -58,15 +67,44 @@ def read_pod(manifest: Json) -> Pod:
         grace_seconds=metadata.get(
             "deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", 30)
         ),
-        obstacle=_obstacle(conditions.get("PodScheduled", {}), containers),
+        obstacle=None if gated else _obstacle(spec, status, scheduling, containers),
         disruption=None if own_fault else _disruption(conditions.get("DisruptionTarget", {})),
         ending=ending,
     )
 
 
-def _obstacle(scheduled: Json, containers: list[Json]) -> Trouble | None:
-    if scheduled.get("status") == "False":
-        return Trouble("Unschedulable", f"cannot be scheduled: {scheduled.get('message', '')}")
+def _tolerates_maintenance(toleration: Json) -> bool:
+    covers_the_key = toleration.get("key", names.MAINTENANCE_TAINT) == names.MAINTENANCE_TAINT
+    return bool(covers_the_key and toleration.get("effect", "NoSchedule") == "NoSchedule")
+
+
+def _orphaned(conditions: dict[str, Json], spec: Json) -> float | None:
+    # The kubelet sets these two together. The node controller changes only the one.
+    ready = conditions.get("Ready", {})
+    silent_kubelet = conditions.get("ContainersReady", {}).get("status") == "True"
+    if ready.get("status") == "False" and silent_kubelet and "readinessGates" not in spec:
+        return float(parse_time(ready["lastTransitionTime"]))
+    return None
+
+
+def _why_unscheduled(spec: Json, status: Json, scheduling: Json) -> Trouble:
+    """The scheduler names the first test that each node fails, and tests labels before room."""
+    said = scheduling.get("message", "").partition(" preemption: ")[0]
+    if "nominatedNodeName" in status:
+        return Trouble("Preempting", "must wait for pods of lower priority to end")
+    if selector := spec.get("nodeSelector"):
+        wanted = ", ".join(f"{key.rpartition('/')[2]}={value}" for key, value in selector.items())
+        if _NO_ROOM.search(said):
+            return Trouble("PoolsBusy", f"must wait: the nodes with {wanted} are busy. {said}")
+        if _NO_MATCH.search(said):
+            words = f"must wait: there is no node pool with {wanted}, unless GKE makes one. {said}"
+            return Trouble("NoSuchPool", words)
+    return Trouble("Unschedulable", f"cannot be scheduled: {said}")
+
+
+def _obstacle(spec: Json, status: Json, scheduling: Json, containers: list[Json]) -> Trouble | None:
+    if scheduling.get("status") == "False":
+        return _why_unscheduled(spec, status, scheduling)
     for container in containers:
         waiting = container.get("state", {}).get("waiting", {})
         reason, message = waiting.get("reason"), waiting.get("message", "")

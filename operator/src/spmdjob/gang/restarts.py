@@ -3,7 +3,7 @@
 from spmd_supervisor import wire
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Failure, FailureKind, Phase, Status
-from spmdjob.gang import cause
+from spmdjob.gang import cause, placement
 from spmdjob.gang.cause import Rank
 from spmdjob.gang.conditions import in_phase, with_recovery
 from spmdjob.gang.world import World
@@ -14,7 +14,6 @@ _MAX_BACKOFF_SECONDS = 60
 _LONG_ATTEMPT_SECONDS = 600
 # After this many fruitless attempts in a row, new processes are not enough, and pods are replaced.
 _ESCALATE_AFTER = 2
-_MAX_AVOIDED_NODES = 16
 _REFUND_SECONDS = 90
 # The failures that losing a host can bring about. An exception of the script's own is not one.
 _REFUNDABLE = (cause.PEER_LOST, wire.SIGNAL, wire.EXIT_CODE, "ContainerExited")
@@ -52,7 +51,7 @@ def conclude(job: SPMDJob, status: Status, world: World, failure: Failure) -> St
 
 def next_attempt(status: Status) -> Status:
     status = status.model_copy(update={"attempt": status.attempt + 1})
-    return with_recovery(status, stop=None, advanced=False)
+    return with_recovery(status, stop=None, advanced=False, waiting_since=None, move=None)
 
 
 def refund(status: Status, notice: Failure) -> Status:
@@ -85,11 +84,13 @@ def _plan(
     # What an attempt that never ran was to replace is still to be replaced.
     everything = recovery.replace_all or job.spec.restart.mode == "Recreate"
     slices = set(recovery.replace_slices)
+    losing = []
     if world.shape.multi_host_tpu:
-        # GKE recreates a multi-host pool whole when it loses a node.
-        slices |= {i.slice for i, host in world.hosts.items() if host.node_lost(world.now)}
-        if failure.reason == cause.NODE_LOST and failure.slice is not None:
-            slices.add(failure.slice)
+        # GKE takes a multi-host pool down whole when it loses a node.
+        losing = [i.slice for i, host in world.hosts.items() if host.loses_its_node(world.now)]
+        if failure.reason in (cause.NODE_LOST, cause.MAINTENANCE) and failure.slice is not None:
+            losing.append(failure.slice)
+    slices.update(losing)
 
     avoided = recovery.avoided_nodes
     if fruitless >= _ESCALATE_AFTER:
@@ -97,10 +98,11 @@ def _plan(
             everything |= failure.slice is None
             slices |= {failure.slice} if failure.slice is not None else set()
         if failure.node and previous and previous.node == failure.node:
-            avoided = list(dict.fromkeys([*avoided, failure.node]))[-_MAX_AVOIDED_NODES:]
+            avoided = placement.remember(avoided, [failure.node])
 
     return with_recovery(
-        next_attempt(status),
+        placement.avoid_pools(next_attempt(status), world, losing),
+        round=recovery.round + 1,
         fruitless_attempts=fruitless,
         not_before=world.now + backoff if backoff else None,
         replace_all=everything,

@@ -13,6 +13,7 @@ from spmdjob.gang.conditions import (
     with_recovery,
     without_conditions,
 )
+from spmdjob.gang.holds import hold, is_respecified
 from spmdjob.gang.stacks import diagnose
 from spmdjob.gang.stopping import begin_stop
 from spmdjob.gang.waiting import running_message, unreachable_message
@@ -36,12 +37,14 @@ def note_progress(status: Status, world: World) -> Status:
 
 
 def watch(job: SPMDJob, status: Status, world: World) -> Status:
+    if is_respecified(job, world):  # The pods are of another shape, so counting them would mislead.
+        return begin_stop(status, world, None)
     reports = world.reports(status.attempt)
     if sum(report.succeeded for report in reports.values()) == world.shape.hosts:
         hosts = "the host" if world.shape.hosts == 1 else f"all {world.shape.hosts} hosts"
         return in_phase(status, Phase.SUCCEEDED, "Succeeded", f"{hosts} exited 0")
     failure = cause.first_cause(cause.evidence(status, world), job.spec.restart)
-    if failure is not None or job.spec.suspend:
+    if failure is not None or hold(job, status, world):
         return begin_stop(status, world, failure)
 
     status = in_phase(status, Phase.RUNNING, "Running", running_message(status, world))

@@ -1,6 +1,7 @@
 """Groups the hosts of a stalled job by where they are, to find the one that the others wait for."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from spmd_supervisor import wire
@@ -40,7 +41,7 @@ def diagnose(job_name: str, world: World, attempt: int, request: int) -> Diagnos
     def oddness(place: _Place) -> tuple[bool, int, bool, int]:
         """Oddest first: absent, then fewest, then outside the framework, then behind."""
         steps = [reports[i].step or 0 for i in groups[place] if i in reports]
-        waits = bool(_FRAMEWORK.search(place.main_thread.lstrip().partition("\n")[0]))
+        waits = _is_in_framework(place.main_thread)
         return not place.absence, len(groups[place]), waits, min(steps, default=0)
 
     places = sorted(groups, key=oddness)
@@ -72,14 +73,24 @@ def _place(host: Host, attempt: int, request: int) -> _Place:
         return _Place("does not answer")
     if not report.stacks:
         return _Place("runs no Python process that gives its stack")
-    if not _THREAD.search(report.stacks):
+    if not all(map(_THREAD.search, report.stacks.split(wire.NEXT_PROCESS))):
         return _Place("is stopped, or stuck in the kernel")
-    return _Place(main_thread=_THREAD.split(report.stacks)[-1].rstrip())
+    return _Place(main_thread="\n".join(_main_threads(report.stacks)))
+
+
+def _main_threads(stacks: str) -> list[str]:
+    """Of a host's processes, the odd one first, and equal ones once."""
+    counts = Counter(_THREAD.split(one)[-1].rstrip() for one in stacks.split(wire.NEXT_PROCESS))
+    return sorted(counts, key=lambda thread: (counts[thread], _is_in_framework(thread), thread))
+
+
+def _is_in_framework(thread: str) -> bool:
+    return bool(_FRAMEWORK.search(thread.lstrip().partition("\n")[0]))
 
 
 def _all_threads(stacks: str) -> str:
     """The main thread first, and equal threads once. Innermost calls come first in each."""
-    threads = [thread.rstrip() for thread in reversed(_THREAD.split(stacks)[1:])]
+    threads = [*_main_threads(stacks), *(thread.rstrip() for thread in _THREAD.split(stacks)[1:])]
     text = "\n  Another thread:\n".join(dict.fromkeys(threads))
     if len(text) <= _CHARACTERS_PER_GROUP:
         return text

@@ -6,14 +6,16 @@ from spmdjob.api.status import Failure, Phase, Status, Stop
 from spmdjob.gang import cause, restarts
 from spmdjob.gang.cause import Rank
 from spmdjob.gang.conditions import in_phase, with_recovery
+from spmdjob.gang.holds import hold
 from spmdjob.gang.world import Host, World
 
 # How long after the kill a host may take to confirm it. A host that does not loses its pod.
 PATIENCE_SECONDS = 30
+STOPPING = "Stopping"
 
 
 def begin_stop(status: Status, world: World, failure: Failure | None) -> Status:
-    """With no failure, this is a suspension."""
+    """With no failure, something holds the job back, and all hosts get time to save."""
     if failure is None:
         grace = max((host.pod.grace_seconds for host in world.hosts.values()), default=0)
     else:
@@ -33,7 +35,7 @@ def _time_to_save(world: World) -> float:
 
 def _is_leaving(host: Host) -> bool:
     signalled = host.report is not None and host.report.terminating
-    return signalled or host.pod.deleted or host.pod.disruption is not None
+    return bool(signalled or host.pod.deleted or host.pod.disruption or host.due_for_maintenance)
 
 
 def continue_stop(job: SPMDJob, status: Status, stop: Stop, world: World) -> Status:
@@ -46,10 +48,13 @@ def continue_stop(job: SPMDJob, status: Status, stop: Stop, world: World) -> Sta
     kill_at = min(stop.kill_at, stop.since + min(leaving, default=stop.kill_at))
 
     if stop.cause is None:
-        if settled:
-            return restarts.next_attempt(status)
-        status = with_recovery(status, stop=stop.model_copy(update={"kill_at": kill_at}))
-        return in_phase(status, Phase.SUSPENDED, "Stopping", "giving the hosts time to save")
+        held = hold(job, status, world)
+        if not settled:
+            status = with_recovery(status, stop=stop.model_copy(update={"kill_at": kill_at}))
+            message = "giving the hosts time to save" + (f": {held.message}" if held else "")
+            return in_phase(status, Phase.RUNNING, STOPPING, message)
+        ends = held is not None and held.phase.final
+        return with_recovery(status, stop=None) if ends else restarts.next_attempt(status)
 
     found = list(cause.evidence(status, world))
     if settled:
@@ -64,7 +69,7 @@ def continue_stop(job: SPMDJob, status: Status, stop: Stop, world: World) -> Sta
 
     status = with_recovery(status, stop=Stop(since=stop.since, kill_at=kill_at, cause=failure))
     message = f"stopping all hosts: {cause.describe(failure, job.name)}"
-    return in_phase(status, Phase.RESTARTING, "Stopping", message)
+    return in_phase(status, Phase.RESTARTING, STOPPING, message)
 
 
 def _has_stopped(host: Host, attempt: int, now: float) -> bool:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from spmdjob.api.base import GROUP, Json
 from spmdjob.api.spec import EnvVar, Spec
+from spmdjob.gang.names import QUEUE_LABEL
 
 MAIN = "main"
 
@@ -43,6 +44,10 @@ def check_template(template: Json) -> None:
         for key in _part(metadata, kind, dict, "template.metadata"):
             if str(key).startswith(f"{GROUP}/"):
                 raise TemplateError(f"template.metadata.{kind} cannot set {key}; remove it")
+    if QUEUE_LABEL in _part(metadata, "labels", dict, "template.metadata"):
+        raise TemplateError(
+            f"Kueue would queue each pod alone; move {QUEUE_LABEL} to the job's labels"
+        )
 
     pod = _part(template, "spec", dict, "template")
     for name, why in _NOT_FOR_THE_POD.items():

@@ -2,9 +2,8 @@
 
 from spmd.axes import encode_axes
 from spmdjob.api.job import SPMDJob
-from spmdjob.api.shape import FIRST_HOST, HostId, Shape
+from spmdjob.api.shape import FIRST_HOST, TPU_PORT, HostId, Shape
 
-TPU_PORT = 8471
 TPU_METRICS_PORT = 8431
 MEGASCALE_PORT = 8080
 _FIRST_COORDINATOR_PORT = 8600
@@ -18,17 +17,17 @@ def coordinator(job_name: str, attempt: int) -> str:
 
 
 def job_variables(job: SPMDJob, shape: Shape, host: HostId) -> dict[str, str]:
-    """Those that hold for every attempt, on any hardware."""
+    """Those that hold for every attempt, on any hardware, for the host's first process."""
     variables = {
         "SPMD_JOB": job.name,
-        "SPMD_NUM_PROCESSES": shape.hosts,
+        "SPMD_NUM_PROCESSES": shape.processes,
         "SPMD_PROCESS_ID": shape.process_id(host),
         "SPMD_NUM_SLICES": shape.slices,
         "SPMD_SLICE_ID": host.slice,
         "SPMD_HOST_ID": host.host,
         "SPMD_MESH": encode_axes(shape.mesh),
         "SPMD_CHECKPOINT_DIR": job.spec.checkpoint_dir,
-        "JAX_NUM_PROCESSES": shape.hosts,
+        "JAX_NUM_PROCESSES": shape.processes,
         "JAX_PROCESS_ID": shape.process_id(host),
         "JOB_COMPLETION_INDEX": shape.process_id(host),
     }
@@ -38,14 +37,15 @@ def job_variables(job: SPMDJob, shape: Shape, host: HostId) -> dict[str, str]:
 def hardware_variables(job_name: str, shape: Shape, host: HostId) -> dict[str, str]:
     """The node sets the topology and bounds itself, and all that a single-host slice needs."""
     if shape.tpu is None:
-        return {"JAX_PLATFORMS": "cpu"}
+        return {} if shape.gpu else {"JAX_PLATFORMS": "cpu"}
+    needs_ports = shape.tpu.generation.needs_ports
     variables = {"PJRT_DEVICE": "TPU"}
     if shape.multi_host_tpu:
         variables["TPU_WORKER_ID"] = str(host.host)
-        if _needs_ports(shape):
+        if needs_ports:
             variables["TPU_PROCESS_PORT"] = str(TPU_PORT)
     if shape.slices > 1:
-        port = f":{MEGASCALE_PORT}" if _needs_ports(shape) else ""
+        port = f":{MEGASCALE_PORT}" if needs_ports else ""
         variables |= {
             "MEGASCALE_NUM_SLICES": str(shape.slices),
             "MEGASCALE_SLICE_ID": str(host.slice),
@@ -55,20 +55,8 @@ def hardware_variables(job_name: str, shape: Shape, host: HostId) -> dict[str, s
     return variables
 
 
-def host_list_suffixes(shape: Shape) -> dict[str, str]:
-    """The variables that list a slice's hosts, and what follows each name in them."""
-    if not shape.multi_host_tpu:
-        return {}
-    with_ports = {"TPU_PROCESS_ADDRESSES": f":{TPU_PORT}"} if _needs_ports(shape) else {}
-    return {"TPU_WORKER_HOSTNAMES": ""} | with_ports
-
-
 def host_lists(job_name: str, shape: Shape, slice_id: int) -> dict[str, str]:
     return {
         name: ",".join(host.dns_name(job_name) + suffix for host in shape.slice_host_ids(slice_id))
-        for name, suffix in host_list_suffixes(shape).items()
+        for name, suffix in shape.host_lists.items()
     }
-
-
-def _needs_ports(shape: Shape) -> bool:
-    return shape.tpu is not None and shape.tpu.generation.name == "tpu7x"

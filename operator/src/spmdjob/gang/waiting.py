@@ -20,7 +20,8 @@ def why_waiting(
 ) -> tuple[str, str]:
     """A reason and a message."""
     if world.refusal is not None:
-        return "Refused", world.refusal.message
+        over_quota = "exceeded quota" in world.refusal.message
+        return "OverQuota" if over_quota else "Refused", world.refusal.message
     pods = [world.hosts[host_id].pod for host_id in sorted(unready)]
     if obstacle := next((pod.obstacle for pod in pods if pod.obstacle), None):
         alike = [pod.id for pod in pods if pod.obstacle and pod.obstacle.reason == obstacle.reason]
@@ -30,10 +31,10 @@ def why_waiting(
     if message := unreachable_message(job_name, world):
         return "HostsUnreachable", message
     if world.now < (status.recovery.not_before or 0):
-        return BACK_OFF, f"backing off before attempt {status.attempt}"
+        return BACK_OFF, status.recovery.move or f"backing off before attempt {status.attempt}"
     if len(world.hosts) < world.shape.hosts:
         return CREATING, "creating pods"
-    return STARTING, f"waiting for {name_hosts(job_name, unready)} to start"
+    return STARTING, f"waiting for {name_hosts(job_name, unready)} to join"
 
 
 def unreachable_message(job_name: str, world: World) -> str | None:

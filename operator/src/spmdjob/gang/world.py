@@ -1,9 +1,10 @@
 """All that `decide` may know beyond the job. In local mode, a supervisor stands for a pod."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from spmd_supervisor.wire import Report
+from spmdjob.api.base import Json
 from spmdjob.api.shape import HostId, Shape
 from spmdjob.api.status import FailureKind
 
@@ -39,11 +40,33 @@ class Pod:
     # It has been given a deadline that has passed, so the kubelet is ending it.
     expired: bool = False
     grace_seconds: float = 30
+    round: int = 0
+    # Of the spec that it was made from. Local mode, whose spec cannot change, has none.
+    revision: str | None = None
+    # It waits behind our scheduling gate for its slice to have a pool.
+    gated: bool = False
+    # The pool that the operator has bound it to.
+    pin: str | None = None
+    # When the node controller marked it unready, for an operator that may not read nodes.
+    orphaned: float | None = None
+    scheduled: float | None = None
+    # The scheduler finds no node for it, and is not making room by preemption.
+    unplaceable: bool = False
+    tolerates_maintenance: bool = False
     # Why it is not running yet, where that is more than a matter of time.
     obstacle: Trouble | None = None
     # The platform's notice that it is taking the pod away.
     disruption: Trouble | None = None
     ending: Trouble | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    # Minus infinity for a node that no longer exists.
+    unready_since: float | None = None
+    # Empty if the node has no pool label. None if that is not known.
+    pool: str | None = None
+    maintenance: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +77,7 @@ class Host:
     connected: bool = False
     silent_since: float | None = None
     link_error: str = ""
-    # Minus infinity for a node that no longer exists.
-    node_unready_since: float | None = None
+    node: Node = Node()
 
     def report_of(self, attempt: int) -> Report | None:
         return self.report if self.report and self.report.attempt == attempt else None
@@ -65,9 +87,20 @@ class Host:
 
     def node_lost(self, now: float) -> bool:
         """It takes two witnesses: a kubelet can fail while the training on its node goes on."""
-        if self.node_unready_since is None or self.connected:
+        if self.node.unready_since is None or self.connected:
             return False
-        return self.report is not None or now - self.pod.created > _NEW_POD_SECONDS
+        return (
+            self.report is not None
+            or now - (self.pod.scheduled or self.pod.created) > _NEW_POD_SECONDS
+        )
+
+    @property
+    def due_for_maintenance(self) -> bool:
+        # A pod that tolerates the taint would only come back to the same node.
+        return self.node.maintenance and not self.pod.tolerates_maintenance
+
+    def loses_its_node(self, now: float) -> bool:
+        return self.node_lost(now) or self.due_for_maintenance
 
 
 @dataclass(frozen=True)
@@ -79,6 +112,28 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """A job that holds some of the nodes that it needs, and waits for the rest."""
+
+    job: str
+    hardware: str
+    # The lowest keeps what it holds.
+    seniority: tuple[float, str]
+    since: float
+
+
+@dataclass(frozen=True)
+class Queue:
+    """What Kueue has to say about a job."""
+
+    workload: Json | None = None
+    # The flavors' selectors and tolerations, by the flavor's name.
+    flavors: Mapping[str, Json] = field(default_factory=dict)
+    # Why Kueue cannot be asked.
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
 class World:
     now: float
     shape: Shape
@@ -86,6 +141,11 @@ class World:
     refusal: Refusal | None = None
     # How long to wait for word of a preemption before failing a job for good.
     evidence_seconds: float = 3
+    # How long a job may hold part of what it needs before it tries elsewhere, or makes way.
+    placement_seconds: float = 120
+    claims: Collection[Claim] = ()
+    # None if the job has nothing to do with Kueue.
+    queue: Queue | None = None
 
     def reports(self, attempt: int) -> dict[HostId, Report]:
         heard = ((host_id, host.report_of(attempt)) for host_id, host in self.hosts.items())

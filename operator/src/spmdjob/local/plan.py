@@ -12,10 +12,12 @@ from spmdjob.gang import manifests, template, variables
 
 _MOST_HOSTS = 32
 _BYTES_PER_HOST = 2**30
+# Each virtual device is a thread, and a collective needs them all at once.
+_MOST_DEVICES_IN_A_PROCESS = 64
 # What would make a process look for a TPU. These are dropped even from the manifest's env.
 _FOREIGN = ("TPU_", "MEGASCALE_", "PJRT_DEVICE", "JAX_PLATFORM")
 # What the caller may have from some other job.
-_STALE = ("SPMD_", "JAX_COORDINATOR_", "JAX_LOCAL_DEVICE_IDS", "JAX_NUM_CPU_DEVICES")
+_STALE = ("SPMD_", "JAX_COORDINATOR_", "JAX_LOCAL_DEVICE_IDS", "JAX_NUM_CPU_DEVICES", "CPU_NUM_")
 
 
 class CannotRunLocally(ValueError):
@@ -27,18 +29,25 @@ def most_hosts(memory_bytes: int) -> int:
     return max(4, min(_MOST_HOSTS, memory_bytes // _BYTES_PER_HOST))
 
 
-def local_shape(shape: Shape, *, hosts: int | None, slices: int | None, limit: int) -> Shape:
+def local_shape(
+    shape: Shape, *, hosts: int | None, slices: int | None, limit: int, one_process: bool = False
+) -> Shape:
     """The same hosts with virtual CPU devices, or as many as were asked for."""
     local = replace(
         shape,
         tpu=None,
+        gpu=None,
         hosts_per_slice=hosts or shape.hosts_per_slice,
         slices=slices or shape.slices,
     )
-    if local.hosts > limit:
-        fix = "--hosts 2" if 2 * local.slices <= limit else "--hosts 2 --slices 2"
+    if one_process:
+        local = _folded(local)
+    if local.processes > limit:
+        each = local.processes_per_host
+        fix = "--hosts 2" if 2 * local.slices * each <= limit else "--hosts 1 --slices 1"
+        size = f"{local.hosts} hosts" if each == 1 else f"{local.processes} processes"
         raise CannotRunLocally(
-            f"the job has {local.hosts} hosts, and this machine can run {limit}; "
+            f"the job has {size}, and this machine can run {limit}; "
             f"shrink it with {fix} (--hosts counts within a slice)"
         )
     try:
@@ -46,6 +55,17 @@ def local_shape(shape: Shape, *, hosts: int | None, slices: int | None, limit: i
     except ValueError:
         return replace(local, mesh=_refit(local.mesh, local.devices))
     return local
+
+
+def _folded(shape: Shape) -> Shape:
+    """All the devices in one process, for a framework that cannot join several on the CPU."""
+    if shape.devices > _MOST_DEVICES_IN_A_PROCESS:
+        raise CannotRunLocally(
+            f"the job has {shape.devices} devices, and one process can hold "
+            f"{_MOST_DEVICES_IN_A_PROCESS}; shrink it with --hosts 2 --slices 1"
+        )
+    mesh = tuple(Axis(axis.name, axis.size) for axis in shape.mesh)
+    return Shape(slices=1, hosts_per_slice=1, devices_per_host=shape.devices, mesh=mesh)
 
 
 def _refit(mesh: tuple[Axis, ...], devices: int) -> tuple[Axis, ...]:
@@ -75,7 +95,7 @@ def host_setup(
                 f"{entry.name} takes its value from the cluster; "
                 f"to run here, set it yourself: export {entry.name}=..."
             )
-    return manifests.launch(shape.devices_per_host, list(injected), declared), env
+    return manifests.launch(shape, list(injected), declared), env
 
 
 def _is_optional(source: Mapping[str, object]) -> bool:

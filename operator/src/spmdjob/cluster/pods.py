@@ -1,0 +1,47 @@
+"""Changes one job's existing pods. Each request carries the pod's UID, since a name is reused."""
+
+import asyncio
+
+from spmdjob.api.base import Json
+from spmdjob.api.job import SPMDJob
+from spmdjob.cluster.api import Api, ApiError, core_path
+from spmdjob.cluster.creator import AT_A_TIME
+from spmdjob.gang import names, scheduling
+from spmdjob.gang.actions import Actions
+from spmdjob.gang.pod_status import EXPIRED_DEADLINE
+from spmdjob.gang.scheduling import Site
+from spmdjob.gang.template import overlay
+from spmdjob.gang.world import Pod
+
+# Only our own gate: the template, or something else, may have added others.
+_UNGATE = {"spec": {"schedulingGates": [{"name": names.POOL_GATE, "$patch": "delete"}]}}
+_EXPIRE = {"spec": {"activeDeadlineSeconds": EXPIRED_DEADLINE}}
+
+
+async def change_pods(api: Api, job: SPMDJob, site: Site, actions: Actions) -> None:
+    def delete(pod: Pod, **options: int) -> tuple[str, Pod, Json]:
+        return "DELETE", pod, {"preconditions": {"uid": pod.uid}, **options}
+
+    def patch(pod: Pod, change: Json) -> tuple[str, Pod, Json]:
+        return "PATCH", pod, overlay(change, {"metadata": {"uid": pod.uid}})
+
+    async def send(method: str, pod: Pod, body: Json) -> None:
+        path = core_path(job.metadata.namespace or "", "pods", pod.id.name(job.name))
+        try:
+            await api.request(method, path, body)
+        except ApiError as error:
+            # It has gone, another pod has its name, or it has been released already.
+            if error.status not in (404, 409) and (method, error.status) != ("PATCH", 422):
+                raise
+
+    changes = [
+        *(delete(pod) for pod in actions.delete),
+        *(delete(pod, gracePeriodSeconds=0) for pod in actions.force_delete),
+        *(patch(pod, _EXPIRE) for pod in actions.expire),
+        *(
+            patch(pod, overlay(_UNGATE, scheduling.pinned(site, actions.pools[pod.id.slice])))
+            for pod in actions.release
+        ),
+    ]
+    for start in range(0, len(changes), AT_A_TIME):
+        await asyncio.gather(*(send(*change) for change in changes[start : start + AT_A_TIME]))

@@ -1,0 +1,91 @@
+"""What the operator writes about a job: its status and its events."""
+
+import logging
+import time
+
+from pydantic import ValidationError
+
+from spmdjob.api.base import API_VERSION, KIND, Json
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.status import Phase, Status, format_time
+from spmdjob.cluster.api import Api, ApiError, core_path, job_path
+from spmdjob.gang.conditions import in_phase, with_phase_conditions
+from spmdjob.gang.events import Event
+
+_log = logging.getLogger(__name__)
+_EVENT_CHARACTERS = 1024
+
+
+class Outdated(Exception):
+    """The job has changed or gone since it was read."""
+
+
+async def store_status(api: Api, job: SPMDJob, status: Status) -> SPMDJob:
+    return SPMDJob.from_server(await _put_status(api, job.metadata.to_json(), status))
+
+
+async def refuse(api: Api, stored: Json, error: ValidationError) -> None:
+    """For a new job that the API server has let through, as it may under an older CRD."""
+    first = error.errors()[0]
+    message = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    status = Status(observed_generation=stored["metadata"]["generation"])
+    status = in_phase(status, Phase.FAILED, "InvalidSpec", message)
+    await _put_status(api, stored["metadata"], with_phase_conditions(status, time.time()))
+
+
+async def confirm_unchanged(api: Api, job: SPMDJob) -> None:
+    """With no write to prove it, check that the job decided on is still the job."""
+    stored = await api.get(_path(job))
+    if not stored or stored["metadata"]["resourceVersion"] != job.metadata.resource_version:
+        raise Outdated
+
+
+async def delete(api: Api, job: SPMDJob) -> None:
+    same = {"uid": job.metadata.uid, "resourceVersion": job.metadata.resource_version}
+    await _conditionally(api, "DELETE", _path(job), {"preconditions": same})
+
+
+async def announce(api: Api, job: SPMDJob, event: Event) -> None:
+    namespace, now = job.metadata.namespace or "", format_time(int(time.time()))
+    _log.info("%s/%s: %s: %s", namespace, job.name, event.reason, event.message)
+    subject = {"namespace": namespace, "name": job.name, "uid": job.metadata.uid}
+    body = {
+        "metadata": {"generateName": f"{job.name}-"},
+        "involvedObject": {"apiVersion": API_VERSION, "kind": KIND, **subject},
+        "type": "Warning" if event.warning else "Normal",
+        "reason": event.reason,
+        "message": event.message[:_EVENT_CHARACTERS],
+        "source": {"component": "spmdjob"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+    try:
+        await api.request("POST", core_path(namespace, "events"), body)
+    except ApiError as error:
+        _log.warning("%s/%s: an event was lost: %s", namespace, job.name, error)
+
+
+def _path(job: SPMDJob) -> str:
+    return job_path(job.metadata.namespace or "", job.name)
+
+
+async def _put_status(api: Api, metadata: Json, status: Status) -> Json:
+    # The resourceVersion makes this conditional: of two deciders, only one gets to act.
+    body = {
+        "apiVersion": API_VERSION,
+        "kind": KIND,
+        "metadata": {key: metadata[key] for key in ("name", "resourceVersion")},
+        "status": status.to_json(),
+    }
+    path = job_path(metadata["namespace"], metadata["name"])
+    return await _conditionally(api, "PUT", f"{path}/status", body)
+
+
+async def _conditionally(api: Api, method: str, path: str, body: Json) -> Json:
+    try:
+        return await api.request(method, path, body)
+    except ApiError as error:
+        if error.status in (404, 409):
+            raise Outdated from error
+        raise

@@ -1,0 +1,87 @@
+"""Which pool each slice is on, and when a job must give up nodes that it holds.
+
+`scheduling.py` keeps slices apart. What it cannot prevent is a wait with no end: on a pool that
+lacks a node, or between two jobs that each hold part of what both need.
+"""
+
+from collections.abc import Collection, Iterable
+
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.status import Status
+from spmdjob.gang import names
+from spmdjob.gang.conditions import with_recovery
+from spmdjob.gang.world import Claim, Pod, World
+
+_MOST_AVOIDED = 16
+# Longer than the scheduler's own back-off, so that the job that we make way for goes first.
+_MAKE_WAY_SECONDS = 20
+
+
+def is_outdated(pod: Pod, status: Status) -> bool:
+    recovery = status.recovery
+    listed = recovery.replace_all or pod.id.slice in recovery.replace_slices
+    return listed and pod.round < recovery.round
+
+
+def slice_pools(status: Status, world: World) -> dict[int, str]:
+    """A slice has a pool for as long as it has a pod there that is staying."""
+    if not world.shape.multi_host_tpu:
+        return {}
+    return {
+        host_id.slice: host.node.pool
+        for host_id, host in world.hosts.items()
+        if host.node.pool is not None
+        and not (host.pod.deleted or host.pod.finished or is_outdated(host.pod, status))
+    }
+
+
+def remember(avoided: list[str], more: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys([*avoided, *more]))[-_MOST_AVOIDED:]
+
+
+def avoid_pools(status: Status, world: World, slices: Collection[int]) -> Status:
+    pools = {host.node.pool for i, host in world.hosts.items() if i.slice in slices}
+    avoided = remember(status.recovery.avoided_pools, sorted(filter(None, pools)))
+    return with_recovery(status, avoided_pools=avoided)
+
+
+def claim(job: SPMDJob, world: World) -> Claim | None:
+    shape = world.shape
+    hardware = shape.gpu or (shape.tpu and f"{shape.tpu.node_label} {shape.tpu.topology}")
+    since = _partly_placed_since([host.pod for host in world.hosts.values()])
+    if not hardware or since is None:
+        return None
+    seniority = (job.metadata.creation_timestamp or 0, names.job_uid(job))
+    return Claim(f"{job.metadata.namespace}/{job.name}", hardware, seniority, since)
+
+
+def move_if_stuck(job: SPMDJob, status: Status, world: World) -> Status:
+    pods = [host.pod for host in world.hosts.values()]
+    if any(pod.deleted or is_outdated(pod, status) for pod in pods):
+        return status
+    overdue = world.now - world.placement_seconds
+    next_round = with_recovery(status, round=status.recovery.round + 1)
+
+    by_slice: dict[int, list[Pod]] = {}
+    for pod in pods if world.shape.multi_host_tpu else ():
+        by_slice.setdefault(pod.id.slice, []).append(pod)
+    stuck = [i for i, own in by_slice.items() if (_partly_placed_since(own) or world.now) < overdue]
+    if stuck:
+        why = f"slice {min(stuck)} does not fit on its node pool, so it looks for another"
+        moved = avoid_pools(next_round, world, stuck)
+        return with_recovery(moved, replace_all=False, replace_slices=sorted(stuck), move=why)
+
+    own = claim(job, world)
+    if own is not None and own.since < overdue:
+        for rival in world.claims:
+            if rival.hardware == own.hardware and rival.seniority < own.seniority:
+                why = f"making way for the older job {rival.job}, which needs the same nodes"
+                not_before = world.now + _MAKE_WAY_SECONDS
+                return with_recovery(next_round, replace_all=True, not_before=not_before, move=why)
+    return status
+
+
+def _partly_placed_since(pods: list[Pod]) -> float | None:
+    placed = [pod.scheduled or pod.created for pod in pods if pod.node and not pod.finished]
+    waiting = [pod.created for pod in pods if pod.unplaceable]
+    return max(*placed, *waiting) if placed and waiting else None

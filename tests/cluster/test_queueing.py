@@ -1,0 +1,104 @@
+"""A job under Kueue. Kueue is in no package that we can install, so the test plays its part."""
+
+import pytest
+
+from tests.cluster.obedient import OBEDIENT, finished, running
+from tests.jobs import eventually
+
+CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+KUEUE = "/apis/kueue.x-k8s.io/v1beta2"
+KINDS = {"Workload": "workloads", "ResourceFlavor": "resourceflavors"}
+KINDS |= {"WorkloadPriorityClass": "workloadpriorityclasses"}
+QUEUED = {"kueue.x-k8s.io/queue-name": "team", "kueue.x-k8s.io/priority-class": "urgent"}
+
+
+@pytest.fixture
+def install_kueue(cluster):
+    def install():
+        anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        version = {"name": "v1beta2", "served": True, "storage": True}
+        version |= {"schema": {"openAPIV3Schema": anything}, "subresources": {"status": {}}}
+        for kind, plural in KINDS.items():
+            spec = {"group": "kueue.x-k8s.io", "names": {"kind": kind, "plural": plural}}
+            spec |= {
+                "scope": "Namespaced" if kind == "Workload" else "Cluster",
+                "versions": [version],
+            }
+            cluster.send(
+                "POST", CRDS, {"metadata": {"name": f"{plural}.kueue.x-k8s.io"}, "spec": spec}
+            )
+            eventually(lambda plural=plural: cluster.get(f"{KUEUE}/{plural}"))
+
+    yield install
+    for plural in KINDS.values():
+        cluster.request("DELETE", f"{CRDS}/{plural}.kueue.x-k8s.io")
+
+
+def test_a_job_waits_for_kueue_saves_when_evicted_and_resumes(cluster, namespace, install_kueue):
+    workloads = f"{KUEUE}/namespaces/{namespace.name}/workloads"
+
+    def create(kind, name, **body):
+        head = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": kind, "metadata": {"name": name}}
+        cluster.send("POST", f"{KUEUE}/{KINDS[kind]}", head | body)
+
+    def workload():
+        return next(iter(cluster.get(workloads)["items"]), None)
+
+    def conditions():
+        return {c["type"]: c["status"] == "True" for c in workload()["status"]["conditions"]}
+
+    def say(*pairs, **status):
+        said = [{"type": t, "status": s, "reason": "Preempted", "message": "why"} for t, s in pairs]
+        path = f"{workloads}/{workload()['metadata']['name']}/status"
+        cluster.send("PATCH", path, {"status": {"conditions": said, **status}})
+
+    def admit(*more, check="Ready"):
+        updates = [{"name": "main", "annotations": {"provisioning": "request-1"}}]
+        say(
+            ("QuotaReserved", "True"),
+            *more,
+            admission={"podSetAssignments": [{"name": "main", "flavors": {"cpu": "tpu-nodes"}}]},
+            admissionChecks=[{"name": "flex", "state": check, "podSetUpdates": updates}],
+        )
+
+    job = namespace.submit(labels=QUEUED, hosts=2, command=OBEDIENT, restart={"maxRestarts": 0})
+    job.says("Kueue 0.15 or later is not installed")
+    install_kueue()
+    job.says('"urgent" not found')
+    create("WorkloadPriorityClass", "urgent", value=500)
+    tolerations = [{"key": "google.com/tpu", "operator": "Exists"}]
+    labels = {"cloud.google.com/gke-nodepool": "v5e-16"}
+    create("ResourceFlavor", "tpu-nodes", spec={"nodeLabels": labels, "tolerations": tolerations})
+    spec = eventually(workload)["spec"]
+    assert (spec["queueName"], spec["priority"], spec["podSets"][0]["count"]) == ("team", 500, 2)
+
+    say(("QuotaReserved", "False"))
+    job.reaches("Pending", reason="Queued", message="queued in team: why")
+    admit(check="Pending")
+    job.says("waits for the admission check flex")
+    assert job.pods() == {}
+
+    admit(("Admitted", "True"))
+    running(job, namespace, 0, 2)
+    for pod in job.pods().values():
+        assert pod["spec"]["nodeName"].startswith("tpu-")
+        assert pod["metadata"]["annotations"]["provisioning"] == "request-1"
+        assert not QUEUED.keys() & pod["metadata"]["labels"].keys()
+    eventually(lambda: conditions().get("PodsReady"))
+
+    admit(("Admitted", "True"), ("Evicted", "True"))
+    eventually(lambda: "admission" not in workload()["status"])
+    assert all(pod["status"]["phase"] != "Running" for pod in job.pods().values())
+    assert len(list(namespace.folder.glob("saved0.*"))) == 2
+    assert [kind for kind, holds in conditions().items() if holds] == ["Evicted", "Requeued"]
+
+    admit(("Admitted", "True"))
+    running(job, namespace, 1, 2)
+    job.patch(suspend=True)
+    eventually(lambda: workload() is None)
+    job.patch(suspend=False, slices=2)
+    assert eventually(workload)["spec"]["podSets"][0]["count"] == 4
+    admit(("Admitted", "True"))
+    running(job, namespace, 2, 4)
+    assert finished(job, namespace)["failures"] == []
+    eventually(lambda: conditions().get("Finished"))

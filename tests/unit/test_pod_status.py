@@ -1,0 +1,55 @@
+"""What a pod's status means, for cases that the test cluster's kubelets cannot be made to show."""
+
+import pytest
+
+from spmdjob.api.shape import FIRST_HOST
+from spmdjob.gang import manifests
+from spmdjob.gang.pod_status import read_pod
+from spmdjob.gang.scheduling import Site
+from tests.jobs import job
+
+WHEN = "2026-01-01T00:00:00Z"
+KUBELET = {"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet"}
+LOW = "The node was low on resource: memory. Threshold quantity: 100Mi, available: 9Mi. "
+
+
+def pod(**status):
+    manifest = manifests.pod(job(), FIRST_HOST, Site("operator"))
+    manifest["metadata"] |= {"uid": "uid", "creationTimestamp": WHEN}
+    return read_pod(manifest | {"status": status})
+
+
+def ended(**how):
+    sidecar = {"name": "gke-gcsfuse-sidecar", "state": {"running": {}}}
+    return {"containerStatuses": [sidecar, {"name": "main", "state": {"terminated": how}}]}
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "reason"),
+    [
+        (ended(exitCode=137, reason="OOMKilled"), "Workload", "OOMKilled"),
+        (ended(exitCode=255, reason="Unknown"), "Infrastructure", "Terminated"),
+        (ended(exitCode=0, reason="Completed"), "Infrastructure", "Terminated"),
+        (ended(exitCode=120, message="spmdjob needs Python 3.9 or later"), "Workload", "NoPython"),
+        ({"phase": "Failed", "reason": "UnexpectedAdmissionError"}, "Infrastructure", None),
+        ({"phase": "Failed", "reason": "Evicted", "message": LOW}, "Infrastructure", None),
+    ],
+)
+def test_an_ending_is_read_from_the_main_container_or_the_pod(status, kind, reason):
+    read = pod(**status)
+    assert (read.running, read.ending.kind) == (False, kind)
+    assert read.ending.reason == (reason or status["reason"])
+
+
+def test_an_eviction_for_the_pods_own_memory_is_no_disruption():
+    own = "Container main was using 9Gi, request is 1Gi, has larger consumption of memory."
+    read = pod(phase="Failed", reason="Evicted", message=LOW + own, conditions=[KUBELET])
+    assert (read.ending.kind, read.disruption) == ("Workload", None)
+    assert pod(phase="Failed", reason="Terminated", conditions=[KUBELET]).disruption is not None
+
+
+@pytest.mark.parametrize(("containers", "orphaned"), [("True", True), ("False", False)])
+def test_a_silent_node_shows_in_the_pod_for_an_operator_that_reads_no_nodes(containers, orphaned):
+    unready = {"type": "Ready", "status": "False", "lastTransitionTime": WHEN}
+    read = pod(conditions=[unready, {"type": "ContainersReady", "status": containers}])
+    assert (read.orphaned is not None) == orphaned
