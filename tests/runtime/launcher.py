@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-_LAUNCHERS = ("SPMD_", "JAX_", "SLURM_", "OMPI_", "TPU_", "MEGASCALE_", "XLA_")
+_LAUNCHERS = ("SPMD_", "JAX_", "SLURM_", "OMPI_", "TPU_", "MEGASCALE_", "XLA_", "PJRT_")
 # A bound on hangs, not a measure of speed.
 _PATIENCE_SECONDS = 500
 
@@ -62,7 +63,15 @@ def report(**results):
 
 
 @contextlib.contextmanager
-def started(arguments, count, devices=1, *, variables=spmdjob_variables, environment=None):
+def started(
+    arguments,
+    count,
+    devices=1,
+    *,
+    variables=spmdjob_variables,
+    environment=None,
+    python=sys.executable,
+):
     """Run `python *arguments` as `count` hosts. None of them outlives the block."""
     port, hosts = free_port(), []
     with tempfile.TemporaryDirectory() as folder:
@@ -72,18 +81,20 @@ def started(arguments, count, devices=1, *, variables=spmdjob_variables, environ
                 env = clean_environment(devices) | variables(index, count, port)
                 with log.open("w") as output:
                     process = subprocess.Popen(
-                        [sys.executable, *map(str, arguments)],
+                        [python, *map(str, arguments)],
                         cwd=ROOT,
                         env=env | (environment or {}),
                         stdin=subprocess.DEVNULL,
                         stdout=output,
                         stderr=output,
+                        process_group=0,
                     )
                 hosts.append(Host(process, log))
             yield hosts
         finally:
             for host in hosts:
-                host.process.kill()
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(host.process.pid, signal.SIGKILL)  # With its children.
                 host.process.wait()
 
 

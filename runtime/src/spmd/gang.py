@@ -39,7 +39,7 @@ class Store(Protocol):
         """The key's value, or None if it has not appeared in that time."""
 
     def folder(self, prefix: str) -> dict[str, str]:
-        """Every key under `prefix/`, with its value."""
+        """Every key under `prefix/`, with its value. A folder never holds another."""
 
     def delete(self, prefix: str) -> None:
         """Remove every key under `prefix/`."""
@@ -112,11 +112,11 @@ class Gang:
             return _verdict([post], judge)
         self._last_round = next(self._rounds)
         folder = f"spmd/{self._name}/{self._last_round}"
-        store.put(f"{folder}/posts/{self.process}", json.dumps(post))
+        store.put(f"{folder}/{self.process}", json.dumps(post))
         if not self.leads:
             return dict(json.loads(self._wait(store, folder, "verdict", post["topic"])))
         while absent := self._absent(posts := _posts(store, folder)):
-            self._wait(store, folder, f"posts/{absent[-1]}", post["topic"])
+            self._wait(store, folder, str(absent[-1]), post["topic"])
         verdict = _verdict([json.loads(posts[member]) for member in self.members], judge)
         store.put(f"{folder}/verdict", json.dumps(verdict))
         # A member that has posted in this round has read the last round's verdict.
@@ -140,7 +140,8 @@ class Gang:
 
 
 def _posts(store: Store, folder: str) -> dict[int, str]:
-    return {int(k.rpartition("/")[2]): v for k, v in store.folder(f"{folder}/posts").items()}
+    named = {key.rpartition("/")[2]: value for key, value in store.folder(folder).items()}
+    return {int(name): value for name, value in named.items() if name != "verdict"}
 
 
 def _verdict(posts: list[dict[str, Any]], judge: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:

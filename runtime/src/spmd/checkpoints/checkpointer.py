@@ -139,7 +139,7 @@ class BaseCheckpointer:
             if self._unsaved is not None and not self._storage.is_intact(self._unsaved.held):
                 self._storage.finish_writing()
                 raise RuntimeError(
-                    f"the state of step {self._unsaved.step} was donated to a later step, so it "
+                    f"the state of step {self._unsaved.step} was donated or overwritten, so it "
                     "cannot be saved; call save() after every step, before leaving the loop"
                 )
             self._write()
@@ -175,7 +175,7 @@ class BaseCheckpointer:
 
     def _stop_if_asked(self) -> None:
         self._stopping = self._stopping or self._notice.has_come()
-        # A state that the loop has already donated is gone. The next save() brings a newer one.
+        # A state that the loop has donated or overwritten is gone. The next save() has a newer one.
         if self._stopping and (not self._unsaved or self._storage.is_intact(self._unsaved.held)):
             self.close()
             if self._gang.leads:

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from typing import Any
 
 import jax
 
+from spmd import process
 from spmd.jax import _internals
 from spmd.launch import Rendezvous, find_rendezvous
-
-# Holds "<pid> <seat>" once a process has joined, so that its children know that the seat is taken.
-_SEAT = "SPMD_SEAT"
 
 _done = False
 
@@ -28,23 +25,13 @@ def init() -> None:
         return
     if not jax.distributed.is_initialized():
         rendezvous = find_rendezvous(os.environ, on_tpu=_internals.will_use_tpu())
-        if rendezvous is not None and not _an_ancestor_has_joined(rendezvous):
+        if rendezvous is not None and not process.an_ancestor_has_joined(rendezvous):
             _join(rendezvous)
     if jax.distributed.is_initialized():
         _keep_children_out()
-        _exit_at_once_on_exceptions()
+        process.exit_at_once_on_exceptions()
     _excuse_later_calls()
     _done = True
-
-
-def _seat(rendezvous: Rendezvous) -> str:
-    # The script's own call may have chosen another port than `find_rendezvous` does.
-    return f"{rendezvous.process_id}/{rendezvous.processes}"
-
-
-def _an_ancestor_has_joined(rendezvous: Rendezvous) -> bool:
-    pid, _, seat = os.environ.get(_SEAT, "").partition(" ")
-    return seat == _seat(rendezvous) and pid != str(os.getpid())
 
 
 def _join(rendezvous: Rendezvous) -> None:
@@ -70,26 +57,10 @@ def _join(rendezvous: Rendezvous) -> None:
 
 
 def _keep_children_out() -> None:
-    os.environ[_SEAT] = f"{os.getpid()} {_seat(_internals.joined_rendezvous())}"
+    process.take_seat(_internals.joined_rendezvous())
     # JAX read this when it was imported, so now it reaches only children, such as a loader's
     # workers. They must not claim the accelerator.
     os.environ["JAX_PLATFORMS"] = "cpu"
-
-
-def _exit_at_once_on_exceptions() -> None:
-    """JAX's exit barrier would hold a failed process, and so all its peers, for five minutes."""
-    report, pid = sys.excepthook, os.getpid()
-
-    def report_and_exit(*exception: Any) -> None:
-        report(*exception)
-        if os.getpid() == pid and not (sys.flags.inspect or hasattr(sys, "ps1")):
-            try:
-                sys.stderr.flush()
-                sys.stdout.flush()
-            finally:
-                os._exit(130 if exception[0] is KeyboardInterrupt else 1)
-
-    sys.excepthook = report_and_exit
 
 
 def _excuse_later_calls() -> None:

@@ -22,6 +22,16 @@ def wraparound(kind: str, sides: Sequence[int]) -> tuple[bool, ...]:
     return (all(side % 4 == 0 for side in sides),) * len(sides)
 
 
+def kind_wired_like(coords: Sequence[Sequence[int]]) -> str:
+    """A kind with the same wraparound, from each device's x, y, z and core, if none is known.
+
+    The only flat slice of a 3D generation has four chips, and those wrap in no generation.
+    """
+    if any(z for _, _, z, _ in coords):
+        return "v4"
+    return "v3" if any(core for *_, core in coords) else "v5e"
+
+
 def busiest_links(
     rings: NDArray[np.int64], sides: Sequence[int], wraps: Sequence[bool]
 ) -> list[int]:

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
-import numpy as np
-
 from spmd import steps
-from spmd.errors import ReadError
 from spmd.rows import checks
-from spmd.rows.local_batch import Form, LocalBatch, concatenate
-from spmd.rows.permutation import example_seeds
+from spmd.rows.local_batch import Form, LocalBatch
 from spmd.rows.placing import Backend, Placer, Specs
 from spmd.rows.prefetch import DEFAULT_DEPTH, prefetched
+from spmd.rows.reader import Read, Reader, Reads, ThreadReads
 from spmd.rows.schedule import Plan, Schedule, whole_number
 from spmd.rows.shares import Shares, rows_of
-from spmd.rows.source import BadExample, Source, Transform
+from spmd.rows.source import Collate, Source, Transform
 from spmd.steps import Step
 
 
@@ -41,8 +38,9 @@ class BaseLoader:
         transform: Transform | None,
         prefetch: int | None,
         readers: int,
+        collate: Collate | None = None,
     ) -> None:
-        self._source = Source(dataset, transform)
+        self._source = Source(dataset, transform, collate)
         order = {
             "dataset length": self._source.length,
             "batch size": whole_number("batch_size", batch_size, 1),
@@ -65,7 +63,7 @@ class BaseLoader:
         self._shares = Shares(backend.mesh, batch_axes, backend.gang.process)
         self._block_size = self._shares.block_size(self._schedule.batch_size)
         self._rows = rows_of(self._shares.held, self._block_size)
-        self._seeded = transform is not None
+        self._reader = Reader(self._source, self._rows, int(seed), self._gang.host)
         if prefetch is None:
             prefetch = 0 if self._source.is_instant(len(self._rows)) else DEFAULT_DEPTH
         self._prefetch = whole_number("prefetch", prefetch, 0)
@@ -86,46 +84,36 @@ class BaseLoader:
         return steps.hand_over(self._steps(), self._order, self._gang)
 
     def _steps(self) -> Generator[Step, None, None]:
-        plans = self._schedule.plans(self._rows, self._start, self._stop)
-        plan = next(plans, None)
-        if plan is None:
+        if self._stop is not None and self._start >= self._stop:
             return
-        pool = ThreadPoolExecutor(self._readers, "spmd-reader")
-        try:
-            batch, form = self._read_first(plan, pool)
+        plans = self._schedule.plans(self._rows, self._start, self._stop)
+        with closing(self._read(self._reader, plans)) as reads:
+            first, form = self._read_first(reads)
             shares = self._shares
             placer = Placer(self._backend, shares, shares.held, self._block_size, form, self._specs)
-            placed = self._placed(plan, batch, plans, placer, pool)
-            del batch
+            placed = (
+                (plan, placer.data(batch, plan.step))
+                for plan, batch in itertools.chain(iter([first]), reads)
+            )
+            del first
             with closing(prefetched(placed, self._prefetch)) as ready:
                 for plan, data in ready:
                     yield Step(plan.step, data, placer.mask(len(plan.examples)))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
 
-    def _placed(
-        self,
-        first: Plan,
-        batch: LocalBatch | None,
-        rest: Iterator[Plan],
-        placer: Placer,
-        pool: Executor,
-    ) -> Iterator[tuple[Plan, Any]]:
-        yield first, placer.data(batch, first.step)
-        del batch
-        for plan in rest:
-            yield plan, placer.data(self._read(plan, pool), plan.step)
+    def _read(self, reader: Reader, plans: Iterator[Plan]) -> Reads:
+        """Each plan with its rows, in order. A framework may have other ways to read them."""
+        return ThreadReads(reader, plans, self._readers)
 
-    def _read_first(self, plan: Plan, pool: Executor) -> tuple[LocalBatch | None, Form]:
+    def _read_first(self, reads: Reads) -> tuple[Read, Form]:
         """Hosts compare their first batch. One that holds only padding learns the form from it."""
         batch, failure = None, None
         try:
-            batch = self._read(plan, pool)
+            plan, batch = next(reads)
         except Exception as error:
             failure = error
-        post = {"form": checks.form_post(batch), "checksums": self._checksums(batch, plan.step)}
+        post = {"form": checks.form_post(batch), "checksums": self._checksums(batch, self._start)}
         agreed = self._gang.settle("a Loader's first batch", post, _judge_first, failure)
-        return batch, checks.form_to_use(batch, agreed)
+        return (plan, batch), checks.form_to_use(batch, agreed)
 
     def _checksums(self, batch: LocalBatch | None, step: int) -> dict[str, int]:
         size, checksums = self._block_size, {}
@@ -134,32 +122,6 @@ class BaseLoader:
                 rows = f"rows {block * size} to {(block + 1) * size - 1} of step {step}"
                 checksums[rows] = batch.checksum(slice(i * size, (i + 1) * size))
         return checksums
-
-    def _read(self, plan: Plan, pool: Executor) -> LocalBatch | None:
-        count = len(plan.examples)
-        if count == 0:
-            return None
-        if self._readers == 1:
-            return self._read_part(plan, 0, count)
-        edges = np.linspace(0, count, min(self._readers, count) + 1).astype(int).tolist()
-        parts = [pool.submit(self._read_part, plan, *ends) for ends in zip(edges, edges[1:])]
-        whose = f"step {plan.step} of {self._gang.host}"
-        return concatenate([part.result() for part in parts], whose)
-
-    def _read_part(self, plan: Plan, first: int, stop: int) -> LocalBatch:
-        examples = plan.examples[first:stop]
-        seeds = example_seeds(examples, self._schedule.seed, plan.epoch) if self._seeded else ()
-        try:
-            return self._source.read(examples, seeds)
-        except BadExample as bad:
-            place, cause = bad.place or 0, bad.__cause__
-            what = f"example {examples[place]}, for row {self._rows[first + place]}"
-            if bad.place is None:
-                what = f"the {len(examples)} examples that begin with {what}"
-            raise ReadError(
-                f"{self._gang.host} could not read {what} of step {plan.step}: "
-                f"{type(cause).__name__}: {cause}"
-            ) from cause
 
 
 def _judge_first(posts: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from spmd.rows import nesting as nest
 from spmd.rows.nesting import Nesting
+from spmd.rows.tensors import as_array, dtype_named
 
 
 class Form(NamedTuple):
@@ -42,7 +43,7 @@ class Form(NamedTuple):
     @classmethod
     def from_json(cls, encoded: Any) -> Form:
         nesting, leaves = encoded
-        return cls(nest.from_json(nesting), tuple((np.dtype(d), tuple(s)) for d, s in leaves))
+        return cls(nest.from_json(nesting), tuple((dtype_named(d), tuple(s)) for d, s in leaves))
 
     def empty(self) -> LocalBatch:
         return LocalBatch(self.nesting, [np.zeros((0, *s), dtype) for dtype, s in self.leaves])
@@ -119,7 +120,7 @@ def concatenate(parts: Sequence[LocalBatch], whose: str) -> LocalBatch:
 
 def _numeric(nesting: Nesting, index: int, value: Any, copy: bool) -> NDArray[Any]:
     try:
-        array = np.array(value) if copy else np.asarray(value)
+        array = np.array(as_array(value)) if copy else as_array(value)
     except ValueError as error:
         raise ValueError(f"{_name(nesting, index)} is ragged; pad it to one length") from error
     if array.dtype.kind in "OSUMm" or array.dtype.names:

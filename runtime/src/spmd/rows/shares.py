@@ -40,6 +40,19 @@ class MeshMap:
     def parts(self, axes: Sequence[str]) -> int:
         return math.prod(self.sizes[name] for name in axes)
 
+    def tile_of(
+        self, device: int, shape: Sequence[int], spec: Sequence[Sequence[str]]
+    ) -> tuple[slice, ...]:
+        """The device's part of an array whose first dimensions are split evenly over these axes."""
+        position = dict(zip(self.axis_names, np.argwhere(self.ids == device)[0].tolist()))
+        tile = []
+        for size, axes in zip(shape, spec):
+            part, length = 0, size // self.parts(axes)
+            for name in axes:
+                part = part * self.sizes[name] + position[name]
+            tile.append(slice(part * length, (part + 1) * length))
+        return tuple(tile)
+
 
 class Shares:
     """The batch, cut into one block for each position on the batch axes, and who holds which."""

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from spmd.rows import nesting as nest
 from spmd.rows.local_batch import LocalBatch, from_batch, from_examples
+from spmd.rows.tensors import as_array, is_tensor
 
 Transform = Callable[[Any, int], Any]
+Collate = Callable[[list[Any]], Any]
 
 # Copying this much takes about as long as waking a thread.
 _INSTANT_BYTES = 256 * 1024
@@ -25,9 +27,11 @@ class BadExample(Exception):
 
 
 class Source:
-    def __init__(self, dataset: Any, transform: Transform | None) -> None:
+    def __init__(self, dataset: Any, transform: Transform | None, collate: Collate | None) -> None:
         self._dataset = dataset
-        self._transform = transform
+        self._transform, self._collate = transform, collate
+        self.needs_seeds = transform is not None
+        self._reads_examples = transform is not None or collate is not None
         self._columns = _as_columns(dataset)
         if self._columns is None and not (
             hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -45,7 +49,7 @@ class Source:
 
     def is_instant(self, rows: int) -> bool:
         """Whether reading so many rows is just a small copy in memory."""
-        if self._columns is None or self._transform is not None:
+        if self._columns is None or self._reads_examples:
             return False
         columns = self._columns.leaves
         small = rows * sum(column[:1].nbytes for column in columns) <= _INSTANT_BYTES
@@ -59,13 +63,15 @@ class Source:
         else:
             nesting = self._columns.nesting
             leaves = [column[examples] for column in self._columns.leaves]
-            if self._transform is None and self._columns_are_ready:
+            if not self._reads_examples and self._columns_are_ready:
                 return LocalBatch(nesting, leaves)
-            if self._transform is None:
+            if not self._reads_examples:
                 return from_batch(nest.unflatten(nesting, iter(leaves)), copy=False)
             values = (nest.unflatten(nesting, iter(row)) for row in zip(*leaves))
         if self._transform is not None:
             values = _each(self._transform, values, seeds)
+        if self._collate is not None:
+            return _collated(self._collate, list(values))
         return from_examples(values, examples.tolist())
 
     def _read_values(self, indices: list[int]) -> Iterator[Any]:
@@ -82,6 +88,21 @@ class Source:
         return iter(values)
 
 
+def _collated(collate: Collate, values: list[Any]) -> LocalBatch:
+    try:
+        value = collate(values)
+    except Exception as error:
+        raise BadExample(None) from error
+    # A copy, because it may refill its buffer while a transfer still reads it.
+    batch = from_batch(value, copy=True)
+    if batch.rows != len(values):
+        raise ValueError(
+            f"collate_fn made {batch.rows} rows of {len(values)} examples; it must make one row of "
+            "each, along the first axis. To pack or drop examples, use data_shard() and feed()"
+        )
+    return batch
+
+
 def _each(function: Callable[..., Any], *columns: Iterable[Any]) -> Iterator[Any]:
     for place, arguments in enumerate(zip(*columns)):
         try:
@@ -96,23 +117,23 @@ def _is_in_memory(array: Any) -> bool:
     """False for any view of a memory map, or of some other buffer that NumPy does not own."""
     while getattr(array, "base", None) is not None:
         array = array.base
-    return isinstance(array, np.ndarray)
+    return isinstance(array, np.ndarray) or is_tensor(array)
 
 
 def _as_columns(dataset: Any) -> LocalBatch | None:
     """An array, a memory map, or a dict of them: sources that NumPy reads in one call."""
     named = isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset)
-    if not named and type(dataset) not in (np.ndarray, np.memmap):
+    if not named and type(dataset) not in (np.ndarray, np.memmap) and not is_tensor(dataset):
         return None
     nesting, columns = nest.flatten(dataset)
     for path, column in zip(nest.paths(nesting), columns):
         # NumPy would read anything else whole, on every host.
-        if not isinstance(column, (np.ndarray, list)):
+        if not isinstance(column, (np.ndarray, list)) and not is_tensor(column):
             raise TypeError(
                 f"a dict is read as columns, but {nest.leaf_name(path)} is a "
                 f"{type(column).__name__}; make it a NumPy array, or pass it as the dataset"
             )
-    columns = [np.asarray(column) for column in columns]
+    columns = [as_array(column) for column in columns]
     if len({column.shape[:1] for column in columns}) != 1 or columns[0].ndim == 0:
         names = map(nest.leaf_name, nest.paths(nesting))
         shapes = [f"{name} is {list(column.shape)}" for name, column in zip(names, columns)]

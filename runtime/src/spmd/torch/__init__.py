@@ -1,0 +1,22 @@
+"""Start-up, meshes, feeding and checkpoints for a PyTorch/XLA program on many hosts."""
+
+from spmd.axes import Axis
+from spmd.errors import DisagreementError, PeerError, ReadError
+from spmd.torch._checkpoints import Checkpointer, read_checkpoint
+from spmd.torch._data import Loader, data_shard, feed
+from spmd.torch._mesh import make_mesh
+from spmd.torch._start import init
+
+__all__ = [
+    "Axis",
+    "Checkpointer",
+    "DisagreementError",
+    "Loader",
+    "PeerError",
+    "ReadError",
+    "data_shard",
+    "feed",
+    "init",
+    "make_mesh",
+    "read_checkpoint",
+]

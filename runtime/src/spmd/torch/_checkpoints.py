@@ -1,0 +1,76 @@
+"""The Checkpointer's public face, and checkpoints as plain state dicts."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.state_dict_loader import load
+
+from spmd.checkpoints.checkpointer import BaseCheckpointer, checkpoint_directory
+from spmd.rows.schedule import whole_number
+from spmd.torch import _state
+from spmd.torch._folder import Folder
+from spmd.torch._start import joined
+from spmd.torch._storage import DistributedStorage
+
+
+class Checkpointer(BaseCheckpointer):
+    """Saves in the background, resumes on any mesh, and stops all hosts together on SIGTERM.
+
+    The state is a nest of models, optimizers, anything else with a `state_dict()`, tensors and
+    plain values. `restore` fills all but the plain values in place. Every process of the job must
+    make the same calls. Leaving the `with` block without an error saves the last step.
+
+    Args:
+      directory: a folder or bucket that all hosts share; by default the manifest's checkpointDir.
+      every: steps between saves. With 100, they follow steps 99, 199 and so on.
+      keep: how many checkpoints to keep; None keeps all.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        every: int = 100,
+        keep: int | None = 3,
+    ) -> None:
+        keep = None if keep is None else whole_number("keep", keep, 1)
+        gang = joined().gang()
+        storage = DistributedStorage(checkpoint_directory(directory), keep, gang)
+        super().__init__(storage, gang, every)
+
+
+def read_checkpoint(
+    directory: str | os.PathLike[str] | None = None,
+    *,
+    step: int | None = None,
+    part: str | None = None,
+) -> Any:
+    """A checkpoint as plain state dicts of whole CPU tensors. It needs no mesh and no other host.
+
+    Args:
+      directory: what the Checkpointer was given; by default the manifest's checkpointDir.
+      step: by default the latest.
+      part: a key of the saved state, such as "model", to read that part alone.
+    """
+    folder = Folder(checkpoint_directory(directory))
+    steps = folder.steps()
+    step = max(steps, default=None) if step is None else step
+    if step is None or step not in steps:
+        held = f"only steps {steps}" if steps else "no checkpoint; name the Checkpointer's folder"
+        raise FileNotFoundError(f"{folder.path} holds {held}")
+    saved = folder.outline(step)
+    if part is not None:
+        parts = list(saved) if isinstance(saved, dict) else []
+        if part not in parts:
+            raise ValueError(f"part is {part!r}, but step {step} has the parts {parts}")
+        saved = {part: saved[part]}
+    places = {n: torch.empty_like(t, device="cpu") for n, t in _state.tensors(saved).items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        load(places, checkpoint_id=folder.tensors(step), no_dist=True)
+    values = _state.filled(saved, places)
+    return values if part is None else values[part]

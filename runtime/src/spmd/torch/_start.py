@@ -1,0 +1,112 @@
+"""Joining the other processes of the job."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+import torch_xla.runtime as xr
+
+from spmd import process
+from spmd.errors import DisagreementError
+from spmd.gang import Gang, name_some
+from spmd.launch import Rendezvous, find_rendezvous
+from spmd.torch import _internals
+from spmd.torch._store import JobStore
+
+
+class Job(NamedTuple):
+    """Processes go by the runtime's numbers here, which on TPU follow the hardware."""
+
+    store: JobStore | None
+    process: int
+    process_of_device: list[int]
+
+    def gang(self) -> Gang:
+        return Gang(self.store, self.process, self.process_of_device)
+
+
+def init() -> None:
+    """Turn SPMD on, and join the job's other processes. Call it before making an XLA tensor.
+
+    It also makes `torch.distributed`'s default group, on the CPU, unless there is one. A process's
+    rank in it is its `torch_xla.runtime.process_index()`. It is safe to repeat.
+    """
+    joined()
+
+
+@functools.cache
+def joined() -> Job:
+    _internals.require_all()
+    rendezvous = find_rendezvous(os.environ, on_tpu=xr.device_type() == "TPU")
+    is_a_child = process.an_ancestor_has_joined(rendezvous)
+    if is_a_child:
+        # Such as a loader's worker, which imports the script again. The accelerator is taken.
+        xr.set_device_type("CPU")
+        rendezvous = None
+    _refuse_cpu_hosts(rendezvous)
+    if not xr.is_spmd():
+        xr.use_spmd()
+    job = _alone() if rendezvous is None else _join(rendezvous)
+    if not is_a_child:
+        process.take_seat(rendezvous)
+    if sys.platform == "linux" and (rendezvous is None or rendezvous.is_loopback):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if not dist.is_initialized():
+        store = dist.PrefixStore("torch", job.store.tcp) if job.store else dist.HashStore()
+        dist.init_process_group(
+            "gloo", store=store, rank=job.process, world_size=xr.process_count()
+        )
+    if job.store is not None:
+        # After the group, whose own hook would hold back the traceback until ours had exited.
+        process.exit_at_once_on_exceptions(job.store.tell_peers)
+    return job
+
+
+def _refuse_cpu_hosts(rendezvous: Rendezvous | None) -> None:
+    if rendezvous is not None and xr.device_type() == "CPU":
+        raise RuntimeError(
+            f"the job has {rendezvous.processes} processes, but PyTorch/XLA cannot join them on "
+            "the CPU: each would train a copy of its own. Fold all the devices into one process, "
+            "with `spmdjob run --local --one-process` or, on a cluster, `hosts: 1`. "
+            "If these hosts have TPUs, install torch_xla[tpu] and set PJRT_DEVICE=TPU"
+        )
+
+
+def _alone() -> Job:
+    if xr.process_count() > 1:
+        raise RuntimeError(
+            f"the devices belong to {xr.process_count()} processes, but nothing says where the "
+            "others are; set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID"
+        )
+    return Job(None, 0, [0] * xr.global_runtime_device_count())
+
+
+def _join(rendezvous: Rendezvous) -> Job:
+    # The store's host is the launcher's process 0, whose address is known. The runtime's is not.
+    store = JobStore(rendezvous)
+    sight = {
+        "process": xr.process_index(),
+        "processes": xr.process_count(),
+        "devices": _internals.local_device_ids(),
+    }
+    by_launcher = Gang(store, rendezvous.process_id, range(rendezvous.processes))
+    return Job(store, xr.process_index(), by_launcher.settle("init()", sight, process_of_device))
+
+
+def process_of_device(sights: dict[str, Any]) -> list[int]:
+    """From what each host's runtime says. They must all be parts of one machine."""
+    indices = sorted(sight["process"] for sight in sights.values())
+    counts = {sight["processes"] for sight in sights.values()}
+    if indices != list(range(len(sights))) or counts != {len(sights)}:
+        claims = [f"{host} is {s['process']} of {s['processes']}" for host, s in sights.items()]
+        raise DisagreementError(
+            f"the job's {len(sights)} processes do not form one mesh: to the runtime, "
+            f"{name_some(claims)}. TPU VMs that were created separately are not one slice; create "
+            "one larger slice, and start one process on each of its hosts"
+        )
+    owners = {device: sight["process"] for sight in sights.values() for device in sight["devices"]}
+    return [owners[device] for device in range(len(owners))]

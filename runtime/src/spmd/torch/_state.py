@@ -1,0 +1,193 @@
+"""Between a user's state, whose models and optimizers change in place, and plain nested values."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from spmd.gang import name_some
+from spmd.torch import _internals
+
+# FSDPv2 and torch.compile put these in a parameter's name.
+_WRAPPERS = ("_orig_module", "_orig_mod")
+
+
+def map_leaves(change: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
+    """`change` gets each leaf and its dotted name. A scheduler's Counter is a leaf."""
+
+    def inner(key: object, child: Any) -> Any:
+        return map_leaves(change, child, f"{name}.{key}" if name else str(key))
+
+    if isinstance(value, Mapping) and not isinstance(value, Counter):
+        return {key: inner(key, child) for key, child in value.items()}
+    if isinstance(value, (list, tuple)):
+        children = [inner(index, child) for index, child in enumerate(value)]
+        return children if isinstance(value, list) else tuple(children)
+    return change(name or "state", value)
+
+
+def leaves(value: Any, name: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+
+    def note(name: str, leaf: Any) -> None:
+        if name in found:
+            raise ValueError(f"two parts of the state are both called {name}; rename one")
+        found[name] = leaf
+
+    map_leaves(note, value, name)
+    return found
+
+
+def tensors(value: Any, name: str = "") -> dict[str, Tensor]:
+    return {name: leaf for name, leaf in leaves(value, name).items() if isinstance(leaf, Tensor)}
+
+
+def plain(state: Any) -> Any:
+    """Each model and the like as its state dict. Tensors are the live ones; the rest are copies."""
+
+    def opened(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, nn.Module):
+            return plain({_unwrapped(k): v for k, v in leaf.state_dict(keep_vars=True).items()})
+        if hasattr(leaf, "state_dict"):
+            return plain(leaf.state_dict())
+        if isinstance(leaf, np.generic):
+            return leaf.item()
+        return leaf if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
+
+    return map_leaves(opened, state)
+
+
+def outline(values: Any) -> Any:
+    """Plain values, with only the shape and dtype of each tensor."""
+
+    def hollow(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+        return leaf
+
+    return map_leaves(hollow, values)
+
+
+def filled(saved: Any, by_name: Mapping[str, Tensor]) -> Any:
+    return map_leaves(lambda name, leaf: by_name.get(name, leaf), saved)
+
+
+def places_to_load(state: Any, saved: Any, source: object) -> dict[str, Tensor]:
+    """For each tensor in the outline `saved`: a sharded one to read into, or one on the CPU."""
+    wanted = tensors(saved)
+    live = tensors(plain(state))
+
+    def expect(name: str, part: Any, saved_part: Any) -> None:
+        if isinstance(part, Optimizer):
+            # It makes its state at its first step, so a new one has nothing to read into.
+            for stale in tensors(plain(part), name):
+                del live[stale]
+            live.update(_optimizer_places(part, saved_part, name, source))
+
+    _pair(expect, state, saved, source)
+    differences = [
+        f"{name} is {_shape(wanted.get(name))} there and {_shape(live.get(name))} here"
+        for name in {**wanted, **live}
+        if _shape(wanted.get(name)) != _shape(live.get(name))
+    ]
+    if differences:
+        raise _another_model(source, name_some(differences, "; "))
+    return {
+        name: tensor
+        if _internals.is_split(tensor)
+        else torch.empty(tensor.shape, dtype=tensor.dtype)
+        for name, tensor in live.items()
+    }
+
+
+def load(state: Any, values: Any) -> Any:
+    """Put plain values into the state's models and tensors. Other leaves are replaced."""
+
+    def put(name: str, part: Any, value: Any) -> Any:
+        if isinstance(part, nn.Module):
+            live = part.state_dict(keep_vars=True)
+            named = {key: value[_unwrapped(key)] for key in live}
+            # Sharded tensors have been read in place.
+            part.load_state_dict({k: v for k, v in named.items() if v is not live[k]}, strict=False)
+        elif hasattr(part, "load_state_dict"):
+            part.load_state_dict(value)
+        elif not isinstance(part, Tensor):
+            return value
+        elif value is not part:
+            with torch.no_grad():
+                part.copy_(value)
+        return part
+
+    return _pair(put, state, values, "the checkpoint")
+
+
+def _pair(
+    visit: Callable[[str, Any, Any], Any], state: Any, saved: Any, source: object, name: str = ""
+) -> Any:
+    """`map_leaves` over a state and a checkpoint at once."""
+
+    def inner(key: Any) -> Any:
+        return _pair(visit, state[key], saved[key], source, f"{name}.{key}" if name else str(key))
+
+    if not isinstance(state, (Mapping, list, tuple)) or not _holds_live_parts(state):
+        return visit(name, state, saved)
+    if _keys(state) != _keys(saved):
+        where = name or "the state"
+        raise _another_model(source, f"{where} has {_keys(saved)} there and {_keys(state)} here")
+    if isinstance(state, Mapping):
+        return {key: inner(key) for key in state}
+    children = [inner(index) for index in range(len(state))]
+    return getattr(state, "_make", type(state))(children)
+
+
+def _holds_live_parts(value: Any) -> bool:
+    """What holds none, such as a list of past losses, comes back whole, whatever its length."""
+    return any(isinstance(x, Tensor) or hasattr(x, "state_dict") for x in leaves(value).values())
+
+
+def _optimizer_places(
+    optimizer: Optimizer, saved: Any, name: str, source: object
+) -> dict[str, Tensor]:
+    here = [len(group["params"]) for group in optimizer.param_groups]
+    groups = saved.get("param_groups", []) if isinstance(saved, dict) else []
+    there = [len(group["params"]) for group in groups]
+    if here != there:
+        raise _another_model(
+            source, f"{name or 'the optimizer'} has groups of {there} tensors there and {here} here"
+        )
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    places = tensors(saved, name)
+    for index, entries in saved["state"].items():
+        parameter = parameters[index]
+        for entry, hollow in tensors(entries, f"{name}.state.{index}".lstrip(".")).items():
+            if hollow.shape == parameter.shape and _internals.is_split(parameter):
+                places[entry] = _internals.zeros_split_like(parameter, hollow.dtype)
+    return places
+
+
+def _unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def _keys(value: Any) -> list[str]:
+    if isinstance(value, Mapping):
+        return sorted(map(str, value))
+    return [str(index) for index in range(len(value))] if isinstance(value, (list, tuple)) else []
+
+
+def _shape(tensor: Tensor | None) -> object:
+    return "missing" if tensor is None else list(tensor.shape)
+
+
+def _another_model(source: object, how: str) -> ValueError:
+    return ValueError(
+        f"{source} holds another model: {how}. "
+        "Restore into a state with the same parts and shapes, or use another folder"
+    )
