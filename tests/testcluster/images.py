@@ -12,6 +12,7 @@ from tests.testcluster.layout import CACHE, IMAGE_STORE, ROOT, STATE
 
 OPERATOR = "localhost/spmdjob-operator:dev"
 JAX = "localhost/spmdjob-jax:dev"
+TORCH_XLA = "localhost/spmdjob-torch-xla:dev"
 # Python and JAX, but nothing of ours.
 STOCK_JAX = "localhost/stock-jax:dev"
 PYTHON = "localhost/python:dev"
@@ -43,7 +44,7 @@ def build():
         "TAG": "dev",
     }
     print("Building the images", flush=True)
-    run(ROOT / "images" / "build", "operator", "jax", env=os.environ | settings)
+    run(ROOT / "images" / "build", env=os.environ | settings)
     stock = ["--target=dependencies", f"--build-arg=BASE={PYTHON}", "--build-arg=VARIANT=cpu"]
     stock += ["--layers", "--file=images/jax/Containerfile", f"--tag={STOCK_JAX}"]
     run(*_BUILDAH, "build", *options, *stock, ROOT, cwd=ROOT)
@@ -105,7 +106,7 @@ def unpack():
     ctr = ["ctr", "--address", socket, "--namespace", "k8s.io"]
     try:
         retry(*ctr, "version")
-        for image in (PAUSE, NO_PYTHON, PYTHON, OPERATOR, STOCK_JAX, JAX):
+        for image in (PAUSE, NO_PYTHON, PYTHON, OPERATOR, STOCK_JAX, JAX, TORCH_XLA):
             archive = STATE / "image.tar"
             run(*_BUILDAH, "push", image, f"docker-archive:{archive}:{image}")
             run(*ctr, "images", "import", archive)

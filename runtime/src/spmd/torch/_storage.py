@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,6 +23,10 @@ from spmd.gang import Gang
 from spmd.steps import DataOrder
 from spmd.torch import _internals, _state
 from spmd.torch._folder import Folder, encode
+
+# Each host would print these at its first save. They are about the libraries' own code.
+warnings.filterwarnings("ignore", "Using a non-tuple sequence", module=r"torch_xla\.distributed")
+warnings.filterwarnings("ignore", "TypedStorage is", module=r"torch\.distributed\.checkpoint")
 
 
 class _Held(NamedTuple):

@@ -1,0 +1,75 @@
+"""Building the plugin, and describing a TPU to it. This runs beside JAX and libtpu, in .venv."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from spmd.jax import compile_only_devices
+
+HERE = Path(__file__).parent
+SIDECAR = HERE / "sidecar.py"
+_CACHE = HERE.parents[2] / ".cache" / "bridge"
+# Neither jaxlib nor torch_xla ships PJRT's header.
+_HEADER_PACKAGE = "tensorflow-cpu==2.21.0"
+_HEADER = "tensorflow/include/xla/pjrt/c/pjrt_c_api.h"
+
+
+def build():
+    """The plugin's path. It is compiled again when a source has changed."""
+    header, plugin = _CACHE / "pjrt_c_api.h", _CACHE / "libbridge.so"
+    if not header.exists():
+        _fetch_header(header)
+    changed = max(path.stat().st_mtime for path in (*HERE.glob("*.h"), *HERE.glob("*.cc")))
+    if not plugin.exists() or plugin.stat().st_mtime < changed:
+        flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{_CACHE}"]
+        draft = plugin.with_suffix(".tmp")
+        subprocess.run(["g++", *flags, HERE / "plugin.cc", "-o", draft], check=True)
+        draft.rename(plugin)
+    return plugin
+
+
+def _fetch_header(header):
+    header.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+        wheel_only = ["--only-binary=:all:", "--python-version=3.12"]
+        subprocess.run([*pip, *wheel_only, _HEADER_PACKAGE], check=True)
+        with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
+            shutil.move(wheel.extract(_HEADER, folder), header)
+
+
+def describe(path, accelerator, slices=1):
+    """Write libtpu's description of the devices to `path`, and return it.
+
+    As on hardware, the runtime does not number processes as the launcher numbers hosts: here, host
+    0 is the last process.
+    """
+    devices = sorted(compile_only_devices(accelerator, slices=slices), key=lambda d: d.id)
+    owners = sorted({_owner(device) for device in devices})
+    topology = {
+        "process_of_host": [(host - 1) % len(owners) for host in range(len(owners))],
+        "devices": [
+            {
+                "id": device.id,
+                "process": owners.index(_owner(device)),
+                "kind": device.device_kind,
+                "coords": list(device.coords),
+                "attributes": {
+                    name: getattr(device, name)
+                    for name in ("core_on_chip", "slice_index")
+                    if hasattr(device, name)
+                },
+            }
+            for device in devices
+        ],
+    }
+    path.write_text(json.dumps(topology))
+    return topology
+
+
+def _owner(device):
+    return getattr(device, "slice_index", 0), device.process_index

@@ -1,0 +1,61 @@
+"""Whole scripts, as `spmdjob run --local` starts them."""
+
+import json
+import subprocess
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import yaml
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
+
+from spmd.torch import read_checkpoint
+from tests.jobs import losses, manifest
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "fsdp"
+
+
+def run(folder, job, *flags):
+    (folder / "job.yaml").write_text(json.dumps(job))
+    command = ["spmdjob", "run", "job.yaml", "--local", *flags]
+    ended = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    return ended.returncode, ended.stdout + ended.stderr
+
+
+def save_a_tiny_model(folder):
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([topics["assert"]], vocab_size=257, show_progress=False)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json")).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=257, n_positions=32, n_embd=16, n_layer=1, n_head=2)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def test_the_example_trains_in_one_process_and_exports_what_it_learned(tmp_path):
+    save_a_tiny_model(tmp_path)
+    job = yaml.safe_load((EXAMPLE / "job.yaml").read_text())
+    job["spec"] |= {"checkpointDir": "checkpoints", "restart": {"maxRestarts": 0}}
+    job["spec"]["command"] = ["python", str(EXAMPLE / "train.py"), "--model=.", "--export=tuned"]
+    job["spec"]["command"] += ["--steps=12", "--learning-rate=0.02"]
+    code, output = run(tmp_path, job, "--one-process", "--hosts=2")
+    assert code == 0, output
+    assert "1 local host, 8 CPU devices each, mesh fsdp=8" in output
+    assert losses(output)[11] < 0.7 * losses(output)[0]
+
+    tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    saved = read_checkpoint(tmp_path / "checkpoints", step=11, part="model")
+    torch.testing.assert_close(dict(tuned.state_dict()), saved, rtol=0, atol=0)
+    text = torch.tensor(
+        [PreTrainedTokenizerFast.from_pretrained(tmp_path).encode("the value of a")]
+    )
+    assert tuned(text, labels=text).loss < 0.7 * losses(output)[0]
+
+
+def test_several_cpu_hosts_are_refused_with_the_flag_that_folds_them(tmp_path):
+    command = ["python", "-c", "import spmd.torch; spmd.torch.make_mesh()"]
+    code, output = run(tmp_path, manifest(hosts=2, command=command, restart={"maxRestarts": 0}))
+    assert code == 1
+    assert "each would train a copy of its own" in output
+    assert "--one-process" in output

@@ -1,0 +1,1 @@
+"""Run on each host by the tests, in .venv-torch."""
