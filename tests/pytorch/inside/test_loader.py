@@ -37,6 +37,13 @@ def test_a_collate_fn_turns_text_into_rows(mesh, num_workers):
     assert rows(loader, lambda data: data["letters"]) == [[97, 0, 0], [98, 99, 0], [100, 101, 102]]
 
 
+def test_the_examples_of_a_tensor_are_tensors(mesh):
+    loader = Loader(
+        torch.arange(4), mesh, 2, collate_fn=torch.stack, transform=lambda x, _: x.neg()
+    )
+    assert rows(loader) == [0, -1, -2, -3]
+
+
 def test_workers_are_other_processes_and_change_no_row(mesh):
     def read(num_workers):
         dataset = Calls(lambda index: [index, os.getpid()])

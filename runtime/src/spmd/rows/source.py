@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from spmd.rows import nesting as nest
 from spmd.rows.local_batch import LocalBatch, from_batch, from_examples
-from spmd.rows.tensors import as_array, is_tensor
+from spmd.rows.tensors import as_array, as_tensor, is_tensor
 
 Transform = Callable[[Any, int], Any]
 Collate = Callable[[list[Any]], Any]
@@ -41,6 +41,8 @@ class Source:
                 f"{type(dataset).__name__} lacks; for a stream, use data_shard() and feed()"
             )
         self.length = len(dataset) if self._columns is None else self._columns.rows
+        leaves = [] if self._columns is None else nest.flatten(dataset)[1]
+        self._were_tensors = [is_tensor(leaf) for leaf in leaves]
         self._columns_are_ready = self._columns is not None and all(
             column.dtype.kind in "biuf" and column.dtype.isnative for column in self._columns.leaves
         )
@@ -67,7 +69,9 @@ class Source:
                 return LocalBatch(nesting, leaves)
             if not self._reads_examples:
                 return from_batch(nest.unflatten(nesting, iter(leaves)), copy=False)
-            values = (nest.unflatten(nesting, iter(row)) for row in zip(*leaves))
+            # The user's functions get tensors where the dataset has tensors.
+            given = [as_tensor(x) if was else x for x, was in zip(leaves, self._were_tensors)]
+            values = (nest.unflatten(nesting, iter(row)) for row in zip(*given))
         if self._transform is not None:
             values = _each(self._transform, values, seeds)
         if self._collate is not None:

@@ -58,9 +58,9 @@ class DistributedStorage:
 
     def read(self, step: int, like: Any) -> Any:
         saved = self._folder.outline(step)
-        torch_xla.sync()  # A tensor has shards to read into only once it has been computed.
+        _compute_everything()
         places = _state.places_to_load(like, saved, self.folder / str(step))
-        torch_xla.sync()
+        _compute_everything()
         load(
             dict(places),
             checkpoint_id=self._folder.tensors(step),
@@ -102,6 +102,7 @@ class DistributedStorage:
     def start_writing(self, step: int, held: _Held, order: DataOrder | None) -> None:
         self.finish_writing()
         outline = encode(_state.outline(held.values))
+        xm.wait_device_ops()  # For the step that `hold` set going.
         shards = _internals.copy_to_host(_state.tensors(held.values))
         failure = None
         if self._gang.leads:
@@ -142,6 +143,12 @@ class DistributedStorage:
 
     def watch_for_sigterm(self) -> Notice:
         return SignalNotice(self._gang)
+
+
+def _compute_everything() -> None:
+    """A tensor has no shards until it is computed, and asking for them sooner is an error."""
+    torch_xla.sync()
+    xm.wait_device_ops()
 
 
 class _SavePlanner(SPMDSavePlanner):  # type: ignore[misc]

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -23,7 +24,8 @@ _FAILURE, _LEFT = "spmd-failure", "spmd-left"
 class JobStore:
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous, self._pid = rendezvous, os.getpid()
-        self.tcp = _connect(rendezvous)
+        # PyTorch's stubs lack some of its methods.
+        self.tcp: Any = _connect(rendezvous)
         atexit.register(self._leave)
 
     def put(self, key: str, value: str) -> None:
@@ -66,7 +68,7 @@ class JobStore:
             raise PeerError(self.tcp.get(_FAILURE).decode())
 
     def _keys(self, prefix: str) -> list[str]:
-        return self.tcp.get(prefix).decode().splitlines() if self.tcp.check([prefix]) else []
+        return str(self.tcp.get(prefix).decode()).split() if self.tcp.check([prefix]) else []
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
