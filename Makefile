@@ -30,7 +30,7 @@ lint: env-dev $(if $(HAS_TORCH),env-torch) ## Check style, types, import rules a
 	$(if $(HAS_TORCH),$(BIN)/mypy --python-executable .venv-torch/bin/python --python-version 3.12 \
 	  --cache-dir .mypy_cache/torch runtime/src/spmd/torch/*.py)
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/python tools/generate.py --check
+	$(BIN)/python -m tools.generate --check
 
 bench: env-dev $(if $(HAS_TORCH),env-torch) ## Run the benchmarks. BENCH=feeding runs one
 	$(BIN)/python -m benchmarks $(BENCH)
@@ -45,7 +45,7 @@ images: ## Build the images. See images/build for REGISTRY, TAG, VARIANT, BASE a
 	images/build $(IMAGES)
 
 generate: env ## Write the CRD from the models
-	$(BIN)/python tools/generate.py
+	$(BIN)/python -m tools.generate
 
 env: .venv/.env ## Create .venv with the project, JAX and (on x86-64 Linux) libtpu
 env-dev: .venv/.env-dev
