@@ -1,7 +1,7 @@
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
+BIN := .venv/bin
 UV := $(BIN)/uv
-export PATH := $(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 # JAX and libtpu ask a cloud metadata address unless this is set.
 export TPU_SKIP_MDS_QUERY := 1
 # torch_xla is built for no other platform.
@@ -44,7 +44,7 @@ cluster-down: env ## Stop the test cluster
 images: ## Build the images. See images/build for REGISTRY, TAG, VARIANT, BASE and ENGINE
 	images/build $(IMAGES)
 
-generate: env ## Write the CRD from the models
+generate: env ## Write the CRD and the reference page from the models
 	$(BIN)/python -m tools.generate
 
 env: .venv/.env ## Create .venv with the project, JAX and (on x86-64 Linux) libtpu

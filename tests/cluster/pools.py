@@ -1,5 +1,6 @@
 """Node pools that are only Node objects. The real scheduler binds pods to them, but none runs."""
 
+import secrets
 import threading
 from datetime import UTC, datetime
 
@@ -7,6 +8,10 @@ from spmdjob.api.accelerators import topology_text, tpu_slice
 
 POOL = "cloud.google.com/gke-nodepool"
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
+
+
+def _renewal():
+    return {"spec": {"renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")}}
 
 
 class Pools:
@@ -27,10 +32,11 @@ class Pools:
         }
         room = {"cpu": "200", "memory": "400Gi", "pods": "110", "google.com/tpu": "4"}
         taints = [{"key": key, "effect": "NoSchedule"} for key in ("google.com/tpu", taint) if key]
-        for node in (f"{name}-{n}" for n in range(tpu.hosts - lacking)):
+        # The node controller remembers a name, and would take a new node for one long silent.
+        for node in (f"{name}-{secrets.token_hex(4)}" for _ in range(tpu.hosts - lacking)):
             status = {"capacity": room, "conditions": [{"type": "Ready", "status": "True"}]}
             body = {"metadata": {"name": node, "labels": labels}, "spec": {"taints": taints}}
-            self._cluster.request("POST", _LEASES, {"metadata": {"name": node}})
+            self._cluster.request("POST", _LEASES, {"metadata": {"name": node}} | _renewal())
             self._cluster.send("POST", "/api/v1/nodes", body | {"status": status})
             self.of_node[node] = name
             self._alive.add(node)
@@ -54,9 +60,8 @@ class Pools:
         beats = 0
         while not self._stop.wait(0.5):
             beats += 1
-            now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
             for node in self._alive.copy() if beats % 8 == 0 else ():
-                self._cluster.request("PATCH", f"{_LEASES}/{node}", {"spec": {"renewTime": now}})
+                self._cluster.request("PATCH", f"{_LEASES}/{node}", _renewal())
             for pod in self._cluster.get("/api/v1/pods?labelSelector=spmdjob.dev/job")["items"]:
                 metadata = pod["metadata"]
                 if "deletionTimestamp" in metadata and pod["spec"].get("nodeName") in self._alive:

@@ -12,7 +12,7 @@ def test_jobs_that_cannot_start_say_why_while_a_good_one_succeeds(namespace):
     setup = {"name": "setup", "image": images.NO_PYTHON, "command": ["sh", "-c", "echo no; exit 7"]}
     waiting = {
         "cannot pull the image localhost/misspelt:dev": {"image": "localhost/misspelt:dev"},
-        "no node pool with gke-tpu-accelerator=tpu-v5p-slice": {"accelerator": "v5p-128"},
+        "no usable node pool has gke-tpu-accelerator=tpu-v5p-slice": {"accelerator": "v5p-128"},
         "cannot be scheduled: 0/5 nodes are available: 1 Insufficient cpu": with_pod(
             containers=[{"name": "main", "resources": {"requests": {"cpu": 999}}}]
         ),

@@ -1,6 +1,7 @@
 """The start-up hook, under this Python and under every other that an image might have."""
 
 import ast
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -25,7 +26,7 @@ def initialize(coordinator_address=None, num_processes=None, process_id=None):
 def pythons():
     installed = sorted(Path.home().glob(".pyenv/versions/3.*/bin/python3"))
     found = {path.parts[-3]: str(path) for path in installed}
-    supported = {name: path for name, path in found.items() if int(name.split(".")[1]) >= 9}
+    supported = {name: path for name, path in found.items() if re.match(r"3\.(9|\d\d)", name)}
     return {"this": sys.executable} | supported
 
 

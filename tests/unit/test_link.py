@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hmac
 import json
 
 import pytest
@@ -42,6 +43,21 @@ def report(**fields):
 def test_a_report_from_a_later_release_is_read_and_its_text_made_safe():
     host = asyncio.run(hear(report(attempt=2, notice="\ud800!", later=1), "secret"))
     assert (host.connected, host.report) == (True, wire.Report(2, notice="?!"))
+
+
+def test_version_1_of_the_wire_stays_as_it_is():
+    """Pods outlive the operator that made them, so these exact bytes must keep their meaning."""
+    order = b'{"attempt":2,"action":"stop","grace_seconds":30}'
+    assert wire.decode(wire.Order, order) == wire.Order(2, wire.STOP, grace_seconds=30)
+    line = (
+        b'{"attempt":2,"state":"idle","step":7,"source":"runtime","failure":'
+        b'{"reason":"Exception","time":1.5,"exit_code":1,"summary":"KeyError"}}\n'
+    )
+    fault = wire.Fault(wire.EXCEPTION, 1.5, 1, "KeyError")
+    expected = wire.Report(2, wire.IDLE, failure=fault, step=7, source=wire.RUNTIME)
+    assert asyncio.run(hear(line, "secret")).report == expected
+    proof = hmac.new(b"secret", b"Answer uid nonce", "sha256").hexdigest()
+    assert wire.Credentials("secret", "uid").prove(wire.Answer, "nonce") == proof
 
 
 def test_another_jobs_pod_at_the_same_address_is_not_believed():

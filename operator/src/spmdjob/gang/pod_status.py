@@ -97,13 +97,17 @@ def _why_unscheduled(spec: Json, status: Json, scheduling: Json) -> Trouble:
         if _NO_ROOM.search(said):
             return Trouble("PoolsBusy", f"must wait: the nodes with {wanted} are busy. {said}")
         if _NO_MATCH.search(said):
-            words = f"must wait: there is no node pool with {wanted}, unless GKE makes one. {said}"
+            words = f"must wait: no usable node pool has {wanted}, unless GKE makes one. {said}"
             return Trouble("NoSuchPool", words)
     return Trouble("Unschedulable", f"cannot be scheduled: {said}")
 
 
 def _obstacle(spec: Json, status: Json, scheduling: Json, containers: list[Json]) -> Trouble | None:
-    if scheduling.get("status") == "False":
+    # The condition still speaks of a gate for a moment after the last has been lifted.
+    just_released = scheduling.get("reason") == "SchedulingGated" and not spec.get(
+        "schedulingGates"
+    )
+    if scheduling.get("status") == "False" and not just_released:
         return _why_unscheduled(spec, status, scheduling)
     for container in containers:
         waiting = container.get("state", {}).get("waiting", {})
