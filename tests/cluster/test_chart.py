@@ -84,6 +84,8 @@ def test_the_built_in_roles_cover_jobs_but_not_their_status(cluster, role, verbs
 
 
 def test_with_roles_alone_slices_still_keep_to_their_pools(cluster, namespace, two_host_pools):
+    # As in a first install, which has to make the key.
+    cluster.send("DELETE", f"/api/v1/namespaces/{OPERATOR_NAMESPACE}/secrets/spmdjob-key")
     lifecycle.install_chart(f"--set=namespaces={{{namespace.name}}}")
     try:
         eventually(lambda: len(cluster.operators()) == 2)

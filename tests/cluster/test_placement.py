@@ -94,7 +94,7 @@ def test_of_two_jobs_that_each_hold_half_the_younger_makes_way(cluster, pools, n
     (winner,) = eventually(lambda: [job for job in jobs if job.status["phase"] == "Starting"])
     (loser,) = (job for job in jobs if job is not winner)
     assert sorted(held(winner, pools)) == [["first"] * 2, ["second"] * 2]
-    assert f"making way for the older job {namespace.name}/{winner.name}" in loser.events()["Moved"]
+    assert f"making way for the job {namespace.name}/{winner.name}" in loser.events()["Moved"]
     cluster.send("DELETE", winner.path)
     loser.reaches("Starting")
 

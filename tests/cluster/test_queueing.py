@@ -71,6 +71,7 @@ def test_a_job_waits_for_kueue_saves_when_evicted_and_resumes(cluster, namespace
     create("ResourceFlavor", "tpu-nodes", spec={"nodeLabels": labels, "tolerations": tolerations})
     spec = eventually(workload)["spec"]
     assert (spec["queueName"], spec["priority"], spec["podSets"][0]["count"]) == ("team", 500, 2)
+    assert "resources" not in spec["podSets"][0]["template"]["spec"]["initContainers"][0]
 
     say(("QuotaReserved", "False"))
     job.reaches("Pending", reason="Queued", message="queued in team: why")

@@ -1,5 +1,6 @@
 """`spmdjob run --local`, as a user runs it."""
 
+import contextlib
 import json
 import os
 import signal
@@ -123,6 +124,18 @@ def test_output_keeps_its_stream_its_bytes_and_its_hosts_name(tmp_path):
     assert result.stdout == b"job-0-0 | [bold]out \xff\njob-0-0 | no end\n"
     assert b"\njob-0-0 | err\n" in result.stderr
     assert b"\x1b" not in result.stderr
+
+
+def test_a_pager_that_stops_reading_loses_no_output(tmp_path):
+    """The output fits in the pipes, so the job ends, and its pods pass their time to end in."""
+    job = manifest(command=["seq", "25000"])
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    command = ["spmdjob", "run", "job.yaml", "--local"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(15)
+        assert process.stdout.read().splitlines()[-1] == b"job-0-0 | 25000"
+    assert process.returncode == 0
 
 
 def test_a_large_job_is_refused_with_a_flag_that_works(run):

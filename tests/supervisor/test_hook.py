@@ -111,6 +111,12 @@ def test_a_wrappers_exit_is_explained_by_the_exception_under_it(supervise):
     assert (failure.summary, failure.exit_code) == ("ZeroDivisionError: division by zero", 9)
 
 
+@pytest.mark.parametrize("later", ["python3 -c 'exit(4)'", "exit 139"])
+def test_an_exception_that_was_got_over_is_not_blamed_for_a_later_failure(supervise, later):
+    failure = supervise(["sh", "-c", f"python3 -c '1 / 0'; {later}"]).run_to_the_end().failure
+    assert failure.reason == wire.EXIT_CODE
+
+
 def test_the_supervisor_is_standard_library_only_and_parses_as_python_3_9():
     for path in Path(spmd_supervisor.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):

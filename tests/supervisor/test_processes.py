@@ -135,6 +135,20 @@ def test_the_step_is_found_in_output_and_progress_bars(supervise):
     assert (report.step, report.source, report.advanced) == (1201, wire.PATTERN, True)
 
 
+def test_a_burst_of_long_lines_does_not_cost_an_ordinary_pattern_its_place(supervise):
+    body = "print(('x' * 4000 + '\\n') * 60 + 'step 1\\nstep 2')"
+    report = supervise(script(body)).run_to_the_end(step_pattern=r".*step (\d+)")
+    assert (report.step, report.notice) == (2, "")
+
+
+def test_output_counts_as_progress_again_once_the_pattern_is_taken_away(supervise):
+    supervised = supervise(script("print('step 1'); forever()"))
+    supervised.order(RUN, step_pattern=r"step (\d+)")
+    supervised.report(source=wire.PATTERN)
+    supervised.order(RUN)
+    assert supervised.report(source=wire.OUTPUT).step == 1
+
+
 @pytest.mark.parametrize(("pattern", "words"), [("(a+)+$", "is too slow"), ("(", "missing )")])
 def test_a_bad_or_slow_pattern_is_given_up_and_named(supervise, pattern, words):
     supervised = supervise(script("print('a' * 200 + '!'); until('go')"))

@@ -23,6 +23,7 @@ class Gang:
         self.shape = self.job.spec.shape
         self.ids = list(self.shape.host_ids())
         self.now, self.hosts, self.events, self.writes = 1000.0, {}, [], 0
+        self.surroundings = {}
         self.start()
 
     @property
@@ -31,7 +32,8 @@ class Gang:
 
     def decide(self, after=0.0):
         self.now += after
-        decision = decide(self.job, World(self.now, self.shape, dict(self.hosts)))
+        self.world = World(self.now, self.shape, dict(self.hosts), **self.surroundings)
+        decision = decide(self.job, self.world)
         if decision.status is not None:
             self.writes += 1
             stored = Status.model_validate(decision.status.to_json())
@@ -42,7 +44,7 @@ class Gang:
 
     def start(self):
         """Do as the operator says until the next attempt is running."""
-        while self.decide(after=1 if self.hosts else 0).phase != "Running":
+        while self.decide(after=1 if self.status else 0).phase != "Running":
             assert not self.status.phase.final, self.status
             self.obey()
         self.report(*range(self.shape.hosts), fresh=True, state=wire.RUNNING)
@@ -87,7 +89,7 @@ class Gang:
         self.report(number, failure=Fault(reason, self.now - ago, code, summary, detail))
 
     def silence(self, *numbers):
-        self.host(*numbers, connected=False, silent_since=self.now, link_error="no answer")
+        self.host(*numbers, connected=False, silent_since=self.now - 20, link_error="no answer")
 
     def settle(self, after=0.0):
         """Let the hosts stop, and return the failure that is recorded."""

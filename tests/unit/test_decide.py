@@ -117,12 +117,49 @@ def test_a_lost_node_takes_its_tpu_slice_and_is_forced_only_after_a_while(spec, 
     assert gang.numbers(gang.actions.force_delete) == [0]
 
 
-def test_a_dead_node_is_blamed_even_before_kubernetes_has_noticed():
-    gang = Gang()
+@pytest.mark.parametrize("survivor", [PEER_ERROR, "RuntimeError: in words that we do not know"])
+def test_a_dead_node_is_blamed_before_kubernetes_notices_and_then_takes_its_slice(survivor):
+    gang = Gang(restart={"maxRestarts": 0})
     gang.silence(2)
-    gang.fail(0, PEER_ERROR)
+    gang.fail(0, survivor, detail="Traceback")
     failure = gang.settle(after=31)
     assert (failure.kind, failure.reason, failure.slice) == ("Infrastructure", "Unresponsive", 1)
+    assert (failure.message, gang.numbers(gang.actions.delete)) == ("Traceback", [2])
+
+    gang.pod(2, deleted=True)
+    gang.host(2, node=Node(gang.now + 20, "pool-1"))
+    status = gang.decide(after=20)
+    assert (status.attempt, [failure.reason for failure in status.failures]) == (1, ["NodeLost"])
+    assert (gang.numbers(gang.actions.delete), status.recovery.avoided_pools) == ([3], ["pool-1"])
+
+
+def test_a_new_operator_dials_a_host_before_it_takes_its_node_for_lost():
+    gang = Gang()
+    gang.decide(after=1000)
+    gang.host(0, node=Node(0), report=None, connected=False, silent_since=gang.now)
+    assert gang.decide(after=5).phase == "Running"
+    assert gang.decide(after=6).phase == "Restarting"
+
+
+def test_a_deletion_a_minute_later_does_not_excuse_another_hosts_failure():
+    gang = Gang()
+    gang.fail(0, "exit code 3", reason=wire.EXIT_CODE, code=3)
+    gang.settle()
+    gang.start()
+    gang.decide(after=60)
+    del gang.hosts[1, 1]
+    gang.settle()
+    assert [failure.reason for failure in gang.status.failures] == ["ExitCode", "PodDeleted"]
+
+
+def test_a_script_that_keeps_sending_its_supervisor_sigterm_is_charged_in_the_end():
+    gang = Gang(hosts=1, restart={"maxRestarts": 0})
+    for _ in range(5):
+        gang.start()
+        gang.report(0, terminating=True)
+        gang.pod(0, running=False, finished=True)
+        gang.decide()
+    assert (gang.decide(after=5).phase, gang.status.attempt) == ("Failed", 4)
 
 
 @pytest.mark.parametrize("since", [1000, -math.inf], ids=["not ready", "not in the cache"])

@@ -71,6 +71,7 @@ def test_every_spelling_gives_the_same_job(load, content):
         (CLEAN + "  template: {spec: {hostname: a}}\n", "hostname cannot be set"),
         (CLEAN.replace("SPMDJob", "JobSet"), "no document with `kind: SPMDJob`; it has JobSet"),
         (f"{CLEAN}---\n{CLEAN}", "holds 2 SPMDJobs"),
+        (CLEAN.replace("é.py", '"a\\0"'), "cannot hold a NUL"),
         ("", "it has none"),
         (CLEAN.encode("latin-1"), "save it as UTF-8"),
         (BOMB, "once its aliases are expanded"),

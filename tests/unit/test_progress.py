@@ -60,6 +60,14 @@ def test_quiet_hosts_are_not_judged_while_the_one_that_may_print_is_out_of_reach
     assert gang.decide().condition("NoProgress") is None
 
 
+def test_a_step_that_other_hosts_printed_once_says_nothing_while_the_printer_is_out_of_reach():
+    gang = Gang(progress={"timeoutSeconds": 10})
+    gang.step(100, source=wire.PATTERN, quiet_seconds=4000, **LONG)
+    gang.report(0, step=900, quiet_seconds=1)
+    gang.silence(0)
+    assert gang.decide().condition("NoProgress") is None
+
+
 def test_by_default_a_stall_is_reported_once_with_the_odd_host_first_and_then_clears():
     gang = Gang()
     status = stall(gang, dict.fromkeys(EVERY, stack("step")) | {2: stack("read")})

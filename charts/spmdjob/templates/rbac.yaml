@@ -82,6 +82,9 @@ rules:
     resources: [leases]
     resourceNames: [{{ .Release.Name | quote }}]
     verbs: [get, update]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
   # The key from which each job's secret is derived. It is the only Secret that the operator reads.
   - apiGroups: [""]
     resources: [secrets]

@@ -109,6 +109,8 @@ class Attempt:
         now, had_advanced = time.monotonic(), self.report.advanced
         if unseen := self._output.take_unseen():
             self._children[0].progress.saw_output(self._pattern.steps(unseen), now)
+        if not self._pattern.in_use:
+            self._children[0].progress.lost_the_pattern(now)
         for child in self._children:
             child.read_notes(now)
         self._change(notice=faults.one_line(self._pattern.problem))

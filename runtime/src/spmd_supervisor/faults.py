@@ -52,8 +52,8 @@ def from_exit(returned: int, now: float, *, out_of_memory: bool, exception: Faul
     if returned < 0:
         name = next((known.name for known in signal.Signals if known == -returned), -returned)
         return Fault(wire.SIGNAL, now, code, f"killed by signal {name}")
-    # A wrapper may have got over an exception long ago.
-    if exception is not None and now - exception.time < 60:
+    # A wrapper may have got over the exception, long ago or before another program was killed.
+    if exception is not None and code <= 128 and now - exception.time < 60:
         return replace(exception, exit_code=code)
     return Fault(wire.EXIT_CODE, now, code, f"exit code {code}")
 

@@ -6,6 +6,7 @@ process nothing when nobody is reading.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 
@@ -40,6 +41,11 @@ def read(folder: str, name: str, limit: int, offset: int = 0) -> bytes:
             return file.read(limit)
     except OSError:
         return b""
+
+
+def remove(folder: str, name: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(os.path.join(folder, name))
 
 
 def exists(folder: str, name: str) -> bool:

@@ -55,13 +55,14 @@ class Output:
         lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
         return last_lines("\n".join(lines), limit)
 
-    async def drain(self, seconds: float) -> None:
-        """Wait, but no longer than this, until all that has been written has been passed on."""
+    async def drain(self, seconds: float) -> bool:
+        """Whether, within this time, all that has been written has been passed on."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             if not select.select(self._sources, [], [], 0)[0] and not self._busy:
-                return
+                return True
             await asyncio.sleep(0.01)
+        return False
 
     def _pipe_to(self, destination: int, *, record: bool) -> int:
         source, sink = os.pipe()

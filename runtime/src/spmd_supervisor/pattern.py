@@ -12,6 +12,7 @@ from spmd_supervisor.wire import MAX_STEP
 _LONGEST_LINE = 4096
 # Processor time, so that a busy machine does not count against the pattern.
 _SECONDS_PER_SEARCH = 0.5
+_FEWEST_LINES = 3
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _SEPARATORS = re.compile(r"(?<=[0-9])[,_](?=[0-9]{3})")
 
@@ -41,24 +42,30 @@ class StepPattern:
         self.problem = ""
         self._partial = b""
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self.text) and not self.problem
+
     def steps(self, output: bytes) -> list[int]:
         """The steps in the lines that `output` completes. A carriage return also ends a line."""
-        if not self.text or self.problem or not output:
+        if not self.in_use:
             return []
         *lines, partial = (self._partial + output).replace(b"\r", b"\n").split(b"\n")
         self._partial = partial[:_LONGEST_LINE]
+        matches = []
         try:
             with _time_limit():
                 search = re.compile(self.text).search
-                matches = [search(line[:_LONGEST_LINE].decode(errors="replace")) for line in lines]
+                # Newest first, so that a burst of long lines costs only its older steps.
+                for line in reversed(lines):
+                    matches.append(search(line[:_LONGEST_LINE].decode(errors="replace")))
         except _TooSlow:
-            self.problem = "progress.stepPattern is too slow and is not used; simplify it"
+            if len(matches) < _FEWEST_LINES:
+                self.problem = "progress.stepPattern is too slow and is not used; simplify it"
         except (re.error, OverflowError, RecursionError) as error:
             self.problem = f"progress.stepPattern is not used: {error}"
-        else:
-            found = (_step(match) for match in matches if match)
-            return [step for step in found if step is not None]
-        return []
+        found = (_step(match) for match in reversed(matches) if match)
+        return [step for step in found if step is not None]
 
 
 def _step(match: re.Match[str]) -> int | None:

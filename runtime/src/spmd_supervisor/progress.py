@@ -32,6 +32,11 @@ class Progress:
         elif self._source == wire.OUTPUT:
             self._moved = now
 
+    def lost_the_pattern(self, now: float) -> None:
+        """No step will be seen again, and that must not look like a stall."""
+        if self._source == wire.PATTERN:
+            self._source, self._moved = wire.OUTPUT, now
+
     def saw_note(self, note: bytes, now: float) -> None:
         try:
             fields = json.loads(note)

@@ -35,6 +35,7 @@ class Supervisor:
         self._next: wire.Order | None = None
         self._terminating = False
         self._leaving = False
+        self._patient = launch.local
         self._wake = asyncio.Event()
 
     async def run(self) -> int:
@@ -51,7 +52,9 @@ class Supervisor:
                 )
                 self._server.announce()
                 await self._attempt.run()
-        await self._output.drain(2)
+        # A container's log is always read. A terminal's pager may take as long as it likes.
+        while not await self._output.drain(1) and self._patient:
+            pass
         return self._attempt.exit_code if self._attempt else _NEVER_RAN
 
     def _listener(self) -> socket.socket:
@@ -106,6 +109,7 @@ class Supervisor:
     def _abandon(self) -> None:
         """Local mode's process has gone, perhaps by SIGKILL, and nobody else will end us."""
         asyncio.get_running_loop().remove_reader(0)
+        self._patient = False
         self._leave(0)
 
     def _leave(self, grace_seconds: float) -> None:

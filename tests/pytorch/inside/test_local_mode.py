@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import pytest
 import torch
 import yaml
 from tokenizers import ByteLevelBPETokenizer
@@ -53,9 +54,17 @@ def test_the_example_trains_in_one_process_and_exports_what_it_learned(tmp_path)
     assert tuned(text, labels=text).loss < 0.7 * losses(output)[0]
 
 
-def test_several_cpu_hosts_are_refused_with_the_flag_that_folds_them(tmp_path):
-    command = ["python", "-c", "import spmd.torch; spmd.torch.make_mesh()"]
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("import spmd.torch; spmd.torch.make_mesh()", "each would train a copy of its own"),
+        ("from torch_xla.runtime import use_spmd; use_spmd()", "would train alone"),
+    ],
+    ids=["with spmd", "without"],
+)
+def test_several_cpu_hosts_are_refused_with_the_flag_that_folds_them(tmp_path, script, words):
+    command = ["python", "-c", script]
     code, output = run(tmp_path, manifest(hosts=2, command=command, restart={"maxRestarts": 0}))
     assert code == 1
-    assert "each would train a copy of its own" in output
+    assert words in output
     assert "--one-process" in output

@@ -30,8 +30,10 @@ class Kueue:
         stored = self._view.workload(job)
         if stored is None and not queueing.queue_name(job):
             return None
-        if problem := self._view.kueue_problem:
-            return Queue(problem=f"the job has the label {QUEUE_LABEL}, but {problem}")
+        absence = self._view.kueue_absence
+        if problem := absence or self._view.kueue_problem:
+            problem = f"the job has the label {QUEUE_LABEL}, but {problem}"
+            return Queue(problem=problem, absent=absence is not None)
         if stored is None and time.monotonic() < self._refused_until:
             return Queue(problem=self._refusal)
         flavors = {}

@@ -51,7 +51,7 @@ class View:
         return [pod for name, pod in found if name == pod.id.name(job.name)]
 
     def node(self, pod: Pod) -> Node:
-        if self._nodes is None or pod.node is None:
+        if self._nodes is None or self._nodes.problem or pod.node is None:
             return Node(unready_since=pod.orphaned)
         return self._nodes.group("").get(pod.node, _GONE)
 
@@ -60,12 +60,16 @@ class View:
         return next(iter(found.values()), None)
 
     @property
-    def kueue_problem(self) -> str | None:
+    def kueue_absence(self) -> str | None:
         if self._workloads is None:
             return "Kueue needs an operator that watches all namespaces; remove the label"
         if self._workloads.absent:
             return "Kueue 0.15 or later is not installed; install it, or remove the label"
-        return self._workloads.problem
+        return None
+
+    @property
+    def kueue_problem(self) -> str | None:
+        return self._workloads.problem if self._workloads else None
 
 
 def _group(job: SPMDJob) -> str:

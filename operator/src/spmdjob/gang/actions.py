@@ -60,7 +60,8 @@ def actions_for(job: SPMDJob, status: Status, world: World) -> Actions:
     stuck = [host.pod for host in world.hosts.values() if _is_stuck(host, world.now)]
     delete = [pod for pod in actions.delete if not pod.deleted]
     step = queueing.next_step(job, status, world)
-    at_rest = actions.at_rest and step is None
+    unasked = world.queue is not None and world.queue.problem and not world.queue.absent
+    at_rest = actions.at_rest and step is None and not unasked
     return replace(
         actions, delete=tuple(delete), force_delete=tuple(stuck), queue=step, at_rest=at_rest
     )

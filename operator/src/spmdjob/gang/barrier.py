@@ -68,11 +68,17 @@ def pods_to_replace(status: Status, world: World) -> list[Pod]:
 
     pools = placement.slice_pools(status, world)
 
+    # While the nodes cannot be read, a slice has its pool without our knowing which.
+    settled = {i.slice for i, host in world.hosts.items() if placement.stays(host.pod, status)}
+
+    def has_left(pod: Pod) -> bool:
+        return pod.id.slice not in settled or pod.pin != pools.get(pod.id.slice, pod.pin)
+
     def must_go(host: Host) -> bool:
         pod = host.pod
         if placement.is_outdated(pod, status) or cause.pod_trouble(host, world.now):
             return True
-        if pod.pin is not None and pod.node is None and pod.pin != pools.get(pod.id.slice):
+        if pod.pin is not None and pod.node is None and has_left(pod):
             return True  # Its slice has left that pool, and another may have taken it.
         if host.connected and host.report is not None:
             return host.report.state != wire.IDLE or host.report.attempt >= status.attempt
@@ -87,8 +93,8 @@ def _is_idle(host: Host) -> bool:
 
 
 def _take_in_losses(job: SPMDJob, status: Status, world: World) -> Status:
-    """A pod that is only taken away is made again, and that is all. One that cannot start, or a
-    node that takes its slice with it, fails the attempt."""
+    """A pod that is only taken away is made again, and that is all. One that cannot start fails
+    the attempt."""
     failures = []
     for host_id, host in world.hosts.items():
         if notice := cause.platform_notice(host, world.now):
@@ -96,9 +102,8 @@ def _take_in_losses(job: SPMDJob, status: Status, world: World) -> Status:
         if placement.is_outdated(host.pod, status) or host.pod.deleted:
             continue
         is_new = host.pod.first_attempt == status.attempt
-        takes_its_slice = world.shape.multi_host_tpu and host.loses_its_node(world.now)
         trouble = cause.pod_trouble(host, world.now)
-        if trouble and (takes_its_slice or (is_new and host.pod.ending)):
+        if trouble and is_new and host.pod.ending:
             failure = cause.to_failure(trouble, host_id, status, world)
             failures.append(failure.model_copy(update={"step": None}))
     first = cause.first_cause(failures, job.spec.restart)

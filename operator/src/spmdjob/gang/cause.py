@@ -20,21 +20,27 @@ PEER_LOST = "PeerLost"
 NODE_LOST = "NodeLost"
 MAINTENANCE = "Maintenance"
 POD_GONE = Trouble("PodDeleted", "its pod was deleted")
+EXITED_EARLY = "ExitedEarly"
+_MAY_FOLLOW = (wire.EXCEPTION, wire.EXIT_CODE, wire.SIGNAL, EXITED_EARLY)
 UNRESPONSIVE = Trouble("Unresponsive", "its supervisor stopped answering")
 
 
 class Rank(IntEnum):
     PLATFORM = 0
     FATAL = 1
-    OWN = 2
-    STALL = 3
-    UNEXPLAINED = 4
-    FOLLOWER = 5
+    # What the loss of a peer cannot bring about, such as running out of memory.
+    CERTAIN = 2
+    # A host that never confirmed the stop. Kubernetes takes longer than that to notice a dead node.
+    SILENT = 3
+    OWN = 4
+    STALL = 5
+    INTERRUPTED = 6
+    FOLLOWER = 7
 
 
 def rank(failure: Failure, policy: Restart) -> Rank:
     if failure.reason in (UNRESPONSIVE.reason, wire.INTERRUPTED):
-        return Rank.UNEXPLAINED
+        return Rank.INTERRUPTED if failure.reason == wire.INTERRUPTED else Rank.SILENT
     if failure.kind is FailureKind.INFRASTRUCTURE:
         return Rank.PLATFORM
     if failure.kind is FailureKind.STALL:
@@ -42,7 +48,9 @@ def rank(failure: Failure, policy: Restart) -> Rank:
     if failure.reason == PEER_LOST:
         return Rank.FOLLOWER
     hopeless = failure.reason in (wire.CANNOT_RUN, NO_PYTHON)
-    return Rank.FATAL if hopeless or failure.exit_code in policy.fatal_exit_codes else Rank.OWN
+    if hopeless or failure.exit_code in policy.fatal_exit_codes:
+        return Rank.FATAL
+    return Rank.OWN if failure.reason in _MAY_FOLLOW else Rank.CERTAIN
 
 
 def blamed(failure: Failure) -> HostId | None:
@@ -93,7 +101,7 @@ def evidence(status: Status, world: World) -> Iterator[Failure]:
 def early_exits(status: Status, world: World) -> Iterator[Failure]:
     """Where the only complaint is that a peer has gone, a host that has finished is that peer."""
     trouble = Trouble(
-        "ExitedEarly", "exited 0 while other hosts still needed it", kind=FailureKind.WORKLOAD
+        EXITED_EARLY, "exited 0 while other hosts still needed it", kind=FailureKind.WORKLOAD
     )
     for host_id, report in world.reports(status.attempt).items():
         if report.succeeded:

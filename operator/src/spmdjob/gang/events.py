@@ -51,4 +51,4 @@ def events_between(job_name: str, before: Status, after: Status) -> Iterator[Eve
 
 
 def _identity(failure: Failure) -> tuple[int, str]:
-    return failure.attempt, failure.kind
+    return failure.attempt, failure.reason

@@ -26,6 +26,9 @@ def spec_problem(job: SPMDJob) -> str | None:
         pod(job, FIRST_HOST, Site("any"))
     except template.TemplateError as error:
         return str(error)
+    words = [*job.spec.command, *(entry.value or "" for entry in template.declared_env(job.spec))]
+    if any("\0" in word for word in words):
+        return "command and env cannot hold a NUL character; in YAML, put \\0 in single quotes"
     try:
         re.compile(job.spec.progress.step_pattern or "")
     except (re.error, OverflowError, RecursionError) as error:

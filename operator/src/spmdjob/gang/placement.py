@@ -23,6 +23,10 @@ def is_outdated(pod: Pod, status: Status) -> bool:
     return listed and pod.round < recovery.round
 
 
+def stays(pod: Pod, status: Status) -> bool:
+    return pod.node is not None and not (pod.deleted or pod.finished or is_outdated(pod, status))
+
+
 def slice_pools(status: Status, world: World) -> dict[int, str]:
     """A slice has a pool for as long as it has a pod there that is staying."""
     if not world.shape.multi_host_tpu:
@@ -30,8 +34,7 @@ def slice_pools(status: Status, world: World) -> dict[int, str]:
     return {
         host_id.slice: host.node.pool
         for host_id, host in world.hosts.items()
-        if host.node.pool is not None
-        and not (host.pod.deleted or host.pod.finished or is_outdated(host.pod, status))
+        if host.node.pool is not None and stays(host.pod, status)
     }
 
 
@@ -45,22 +48,48 @@ def avoid_pools(status: Status, world: World, slices: Collection[int]) -> Status
     return with_recovery(status, avoided_pools=avoided)
 
 
+def losing_a_node(status: Status, world: World) -> list[int]:
+    """Slices that must move, since GKE takes a multi-host pool down whole when it loses a node."""
+    if not world.shape.multi_host_tpu:
+        return []
+    staying = (host for host in world.hosts.values() if not is_outdated(host.pod, status))
+    return sorted({host.pod.id.slice for host in staying if host.loses_its_node(world.now)})
+
+
 def claim(job: SPMDJob, world: World) -> Claim | None:
-    shape = world.shape
+    shape, capacity = world.shape, job.spec.capacity
+    pods = [host.pod for host in world.hosts.values()]
     hardware = shape.gpu or (shape.tpu and f"{shape.tpu.node_label} {shape.tpu.topology}")
-    since = _partly_placed_since([host.pod for host in world.hosts.values()])
-    if not hardware or since is None:
+    if pods and world.refusal and world.refusal.over_quota:
+        wants, since = f"quota in {job.metadata.namespace}", max(pod.created for pod in pods)
+    elif hardware and (placed := _partly_placed_since(pods)):
+        # Taints keep Spot and flex-start nodes apart from the rest.
+        wants, since = f"{hardware} {capacity.spot} {capacity.flex_start}", placed
+    else:
         return None
-    seniority = (job.metadata.creation_timestamp or 0, names.job_uid(job))
-    return Claim(f"{job.metadata.namespace}/{job.name}", hardware, seniority, since)
+    seniority = (-pods[0].priority, job.metadata.creation_timestamp or 0, names.job_uid(job))
+    return Claim(
+        f"{job.metadata.namespace}/{job.name}", wants, capacity.reservation, seniority, since
+    )
+
+
+def _are_rivals(one: Claim, other: Claim) -> bool:
+    reservations = {one.reservation, other.reservation} - {None}
+    return one.wants == other.wants and len(reservations) < 2
 
 
 def move_if_stuck(job: SPMDJob, status: Status, world: World) -> Status:
     pods = [host.pod for host in world.hosts.values()]
+    next_round = with_recovery(status, round=status.recovery.round + 1)
+    if losing := losing_a_node(status, world):
+        why = f"slice {losing[0]} is losing a node, so it looks for another pool"
+        slices = sorted({*losing, *status.recovery.replace_slices})
+        return with_recovery(
+            avoid_pools(next_round, world, losing), replace_slices=slices, move=why
+        )
     if any(pod.deleted or is_outdated(pod, status) for pod in pods):
         return status
     overdue = world.now - world.placement_seconds
-    next_round = with_recovery(status, round=status.recovery.round + 1)
 
     by_slice: dict[int, list[Pod]] = {}
     for pod in pods if world.shape.multi_host_tpu else ():
@@ -74,8 +103,8 @@ def move_if_stuck(job: SPMDJob, status: Status, world: World) -> Status:
     own = claim(job, world)
     if own is not None and own.since < overdue:
         for rival in world.claims:
-            if rival.hardware == own.hardware and rival.seniority < own.seniority:
-                why = f"making way for the older job {rival.job}, which needs the same nodes"
+            if _are_rivals(own, rival) and rival.seniority < own.seniority:
+                why = f"making way for the job {rival.job}, which needs the same nodes or quota"
                 not_before = world.now + _MAKE_WAY_SECONDS
                 return with_recovery(next_round, replace_all=True, not_before=not_before, move=why)
     return status

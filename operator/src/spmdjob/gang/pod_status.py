@@ -51,6 +51,7 @@ def read_pod(manifest: Json) -> Pod:
         round=int(notes[names.ROUND_ANNOTATION]),
         revision=notes[names.REVISION_ANNOTATION],
         gated=gated,
+        priority=spec.get("priority", 0),
         pin=notes.get(names.POOL_ANNOTATION),
         scheduled=parse_time(scheduling.get("lastTransitionTime")) if "nodeName" in spec else None,
         unplaceable=scheduling.get("reason") == "Unschedulable"

@@ -43,6 +43,8 @@ def priority_reference(job: SPMDJob) -> Json | None:
 
 def workload(job: SPMDJob, site: Site, priority: int) -> Json:
     pod = manifests.pod(job.model_copy(update={"status": None}), FIRST_HOST, site)
+    # A ClusterQueue often covers only the chips, and would never admit a request for anything else.
+    pod["spec"]["initContainers"][0].pop("resources")
     template = {"metadata": {"annotations": pod["metadata"]["annotations"]}, "spec": pod["spec"]}
     reference = priority_reference(job)
     spec = {

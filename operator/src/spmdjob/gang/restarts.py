@@ -6,6 +6,7 @@ from spmdjob.api.status import Failure, FailureKind, Phase, Status
 from spmdjob.gang import cause, placement
 from spmdjob.gang.cause import Rank
 from spmdjob.gang.conditions import in_phase, with_recovery
+from spmdjob.gang.pod_status import TERMINATED
 from spmdjob.gang.world import World
 
 FAILURES_KEPT = 5
@@ -14,9 +15,21 @@ _MAX_BACKOFF_SECONDS = 60
 _LONG_ATTEMPT_SECONDS = 600
 # After this many fruitless attempts in a row, new processes are not enough, and pods are replaced.
 _ESCALATE_AFTER = 2
-_REFUND_SECONDS = 90
+# How late word of a preemption may be: about any host, and about one that is already suspect.
+_REFUND_SECONDS, _REFUND_SECONDS_FOR_A_SUSPECT = 15, 90
 # The failures that losing a host can bring about. An exception of the script's own is not one.
 _REFUNDABLE = (cause.PEER_LOST, wire.SIGNAL, wire.EXIT_CODE, "ContainerExited")
+_FREE_SIGTERMS = 4
+
+
+def attribute(status: Status, failure: Failure) -> Failure:
+    """A SIGTERM that nothing explains, in attempt after fruitless attempt, is the script's own."""
+    unexplained = failure.reason in (TERMINATED, wire.INTERRUPTED)
+    earlier = [f.reason for f in status.failures[-_FREE_SIGTERMS:]]
+    fruitless = status.recovery.fruitless_attempts >= _FREE_SIGTERMS
+    if unexplained and fruitless and set(earlier) == {failure.reason}:
+        return failure.model_copy(update={"kind": FailureKind.WORKLOAD})
+    return failure
 
 
 def is_out_of_restarts(job: SPMDJob, status: Status, failure: Failure) -> bool:
@@ -59,12 +72,15 @@ def refund(status: Status, notice: Failure) -> Status:
     if not status.failures or status.recovery.advanced:
         return status
     *earlier, last = status.failures
-    if last.kind is not FailureKind.WORKLOAD or last.reason not in _REFUNDABLE:
-        return status
-    if notice.time - last.time > _REFUND_SECONDS:
+    same_host = cause.blamed(last) == cause.blamed(notice)
+    suspect = same_host or last.reason == cause.PEER_LOST
+    if notice.time - last.time > (_REFUND_SECONDS_FOR_A_SUSPECT if suspect else _REFUND_SECONDS):
         return status
     corrected = notice.model_copy(update={"attempt": last.attempt, "step": last.step})
-    return _charge(status.model_copy(update={"failures": [*earlier, corrected]}), -1)
+    explained = status.model_copy(update={"failures": [*earlier, corrected]})
+    if last.kind is FailureKind.WORKLOAD and last.reason in _REFUNDABLE:
+        return _charge(explained, -1)
+    return explained if same_host and last.reason == cause.UNRESPONSIVE.reason else status
 
 
 def _charge(status: Status, amount: int) -> Status:
@@ -86,8 +102,7 @@ def _plan(
     slices = set(recovery.replace_slices)
     losing = []
     if world.shape.multi_host_tpu:
-        # GKE takes a multi-host pool down whole when it loses a node.
-        losing = [i.slice for i, host in world.hosts.items() if host.loses_its_node(world.now)]
+        losing = placement.losing_a_node(status, world)
         if failure.reason in (cause.NODE_LOST, cause.MAINTENANCE) and failure.slice is not None:
             losing.append(failure.slice)
     slices.update(losing)

@@ -36,15 +36,14 @@ def stalled_for(world: World, attempt: int, policy: Progress) -> float | None:
     """
     heard = {i: r for i, r in world.reports(attempt).items() if world.hosts[i].connected}
     telling = telling_reports(heard)
-    if not telling:
+    if not telling or _the_talker_may_be_unheard(world, attempt, telling):
         return None
     quiet = min(report.quiet_seconds for report in telling)
     running = max(report.running_seconds for report in heard.values())
     warming_up = running <= policy.first_step_timeout_seconds
 
     if telling[0].source == wire.OUTPUT:
-        # Output cannot tell when compiling has ended, and a host out of reach may be the talker.
-        if warming_up or len(heard) < world.shape.hosts:
+        if warming_up:  # Output cannot tell when compiling has ended.
             return None
         limit: float = policy.timeout_seconds or _QUIET_SECONDS_WITHOUT
     elif not any(report.advanced for report in telling):
@@ -53,6 +52,17 @@ def stalled_for(world: World, attempt: int, policy: Progress) -> float | None:
         longest = max(report.longest_step_seconds for report in telling)
         limit = policy.timeout_seconds or max(_QUIET_SECONDS_WITH_STEPS, _QUIET_STEPS * longest)
     return quiet if quiet > limit else None
+
+
+def _the_talker_may_be_unheard(world: World, attempt: int, telling: list[Report]) -> bool:
+    """The runtime reports on every host. What is printed often comes from one."""
+    if telling[0].source == wire.RUNTIME:
+        return False
+    furthest = max(report.step or 0 for report in telling)
+    unheard = [host.report_of(attempt) for host in world.hosts.values() if not host.connected]
+    if telling[0].source == wire.OUTPUT or not any(report.advanced for report in telling):
+        return bool(unheard)
+    return any(report is None or (report.step or 0) > furthest for report in unheard)
 
 
 def straggler(

@@ -1,5 +1,7 @@
 """Ending an attempt: stop every host, and only then settle the cause."""
 
+from dataclasses import replace
+
 from spmd_supervisor import wire
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Failure, Phase, Status, Stop
@@ -57,10 +59,12 @@ def continue_stop(job: SPMDJob, status: Status, stop: Stop, world: World) -> Sta
         return with_recovery(status, stop=None) if ends else restarts.next_attempt(status)
 
     found = list(cause.evidence(status, world))
-    if settled:
-        silent = [i for i in late if not world.hosts[i].connected]
-        found += [cause.to_failure(cause.UNRESPONSIVE, i, status, world) for i in silent]
-    failure = _best(job, status, world, stop.cause, found)
+    silent = [i for i in late if not world.hosts[i].connected]
+    # If no host answers, the fault is the network's, and says nothing about any of them.
+    if settled and silent and any(host.connected for host in world.hosts.values()):
+        trouble = replace(cause.UNRESPONSIVE, detail=stop.cause.message)
+        found.append(cause.to_failure(trouble, min(silent), status, world))
+    failure = restarts.attribute(status, _best(job, status, world, stop.cause, found))
     fatal = cause.rank(failure, job.spec.restart) is Rank.FATAL
     # A restart need not wait for word of a preemption, which can refund it. An ending must.
     final = restarts.is_out_of_restarts(job, status, failure) and not fatal

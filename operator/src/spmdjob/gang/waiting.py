@@ -20,8 +20,7 @@ def why_waiting(
 ) -> tuple[str, str]:
     """A reason and a message."""
     if world.refusal is not None:
-        over_quota = "exceeded quota" in world.refusal.message
-        return "OverQuota" if over_quota else "Refused", world.refusal.message
+        return "OverQuota" if world.refusal.over_quota else "Refused", world.refusal.message
     pods = [world.hosts[host_id].pod for host_id in sorted(unready)]
     if obstacle := next((pod.obstacle for pod in pods if pod.obstacle), None):
         alike = [pod.id for pod in pods if pod.obstacle and pod.obstacle.reason == obstacle.reason]

@@ -10,6 +10,8 @@ from spmdjob.api.status import FailureKind
 
 # A node that the cache has not heard of may simply be newer than the cache.
 _NEW_POD_SECONDS = 30
+# Every supervisor is silent to an operator that has only just started.
+_DIAL_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,7 @@ class Pod:
     # It has been given a deadline that has passed, so the kubelet is ending it.
     expired: bool = False
     grace_seconds: float = 30
+    priority: int = 0
     round: int = 0
     # Of the spec that it was made from. Local mode, whose spec cannot change, has none.
     revision: str | None = None
@@ -89,10 +92,10 @@ class Host:
         """It takes two witnesses: a kubelet can fail while the training on its node goes on."""
         if self.node.unready_since is None or self.connected:
             return False
-        return (
-            self.report is not None
-            or now - (self.pod.scheduled or self.pod.created) > _NEW_POD_SECONDS
-        )
+        if self.pod.running and self.silent_for(now) < _DIAL_SECONDS:
+            return False
+        is_new = now - (self.pod.scheduled or self.pod.created) < _NEW_POD_SECONDS
+        return self.report is not None or not is_new
 
     @property
     def due_for_maintenance(self) -> bool:
@@ -110,15 +113,20 @@ class Refusal:
     message: str
     permanent: bool = False
 
+    @property
+    def over_quota(self) -> bool:
+        return "exceeded quota" in self.message
+
 
 @dataclass(frozen=True)
 class Claim:
-    """A job that holds some of the nodes that it needs, and waits for the rest."""
+    """A job that holds some of the nodes or quota that it needs, and waits for the rest."""
 
     job: str
-    hardware: str
-    # The lowest keeps what it holds.
-    seniority: tuple[float, str]
+    wants: str
+    reservation: str | None
+    # By priority, then age. The lowest keeps what it holds.
+    seniority: tuple[int, float, str]
     since: float
 
 
@@ -131,6 +139,8 @@ class Queue:
     flavors: Mapping[str, Json] = field(default_factory=dict)
     # Why Kueue cannot be asked.
     problem: str | None = None
+    # The problem is that there is no Kueue to ask, so the job cannot be holding its quota.
+    absent: bool = False
 
 
 @dataclass(frozen=True)

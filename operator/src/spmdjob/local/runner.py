@@ -48,11 +48,12 @@ class Runner:
         with contextlib.closing(links):
             while True:
                 self._wake.clear()
-                decision = decide(self._job, self._observe(links))
+                world = self._observe(links)
+                decision = decide(self._job, world)
                 if decision.status is not None:
                     self._job = self._job.model_copy(update={"status": decision.status})
                 links.send(self._on_loopback(decision.actions.order), {})
-                self._act(decision.actions)
+                self._act(decision.actions, world)
                 for event in decision.events:
                     self._tell(event)
                 if decision.actions.at_rest:
@@ -65,11 +66,13 @@ class Runner:
         # Nothing can be preempted here, so there is no word of that to wait for.
         return World(time.time(), self._shape, links.hosts(pods), evidence_seconds=0)
 
-    def _act(self, actions: Actions) -> None:
+    def _act(self, actions: Actions, world: World) -> None:
         for pod in actions.delete:
             self._hosts[pod.id].end(delete=True)
         for pod in actions.expire:
-            self._hosts[pod.id].end(delete=False)
+            # One that still answers is only waiting for its output to be read.
+            if self._job.spec.suspend or not world.hosts[pod.id].connected:
+                self._hosts[pod.id].end(delete=False)
         attempt = self._job.status.attempt if self._job.status else 0
         for host in actions.create:
             self._hosts[host] = LocalHost(

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 
 from .. import notes
-from . import imports, rendezvous
+from . import imports, lone_copies, rendezvous
 from .witness import Witness
 
 _OUTERMOST_VARIABLE = "SPMD_OUTERMOST_PID"
@@ -23,5 +23,7 @@ def install() -> None:
     witness = Witness(folder)
     if os.environ.setdefault(_OUTERMOST_VARIABLE, str(os.getpid())) == str(os.getpid()):
         witness.watch()
+        notes.remove(folder, notes.EXCEPTION)  # The command has got over any earlier one.
+        imports.after_import("torch_xla.runtime", lone_copies.guard)
     imports.offer_runtime()
     imports.after_import("jax.distributed", lambda module: rendezvous.wrap(module, witness.joined))
