@@ -27,10 +27,11 @@ class Server:
         self._credentials, self._obey, self._report = credentials, obey, report
         self._strangers: list[asyncio.StreamWriter] = []
         self._operators: list[asyncio.StreamWriter] = []
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, listener: socket.socket) -> None:
         self._server = await asyncio.start_server(
-            self._serve, sock=listener, limit=wire.MAX_ORDER_BYTES
+            self._accept, sock=listener, limit=wire.MAX_ORDER_BYTES
         )
 
     def announce(self) -> None:
@@ -43,8 +44,14 @@ class Server:
         elif not writer.is_closing():
             writer.write(wire.encode(self._report()))
 
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # A task of asyncio's own making prints a traceback if it is cancelled, as at our exit.
+        task = asyncio.create_task(self._serve(reader, writer))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        ends = (OSError, ValueError, asyncio.TimeoutError, asyncio.CancelledError)
+        ends = (OSError, ValueError, asyncio.TimeoutError)
         with contextlib.suppress(*ends), contextlib.closing(writer):
             with _seat(self._strangers, _MAX_STRANGERS, writer):
                 answer = await asyncio.wait_for(self._greet(reader, writer), _HANDSHAKE_SECONDS)

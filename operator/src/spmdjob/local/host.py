@@ -15,7 +15,7 @@ from spmd_supervisor import __main__ as supervisor
 from spmd_supervisor import processes
 from spmd_supervisor.launch import POD_UID_VARIABLE, SECRET_VARIABLE, Launch
 from spmdjob.api.shape import HostId
-from spmdjob.api.status import FailureKind
+from spmdjob.api.status import FailureKind, Status
 from spmdjob.gang.pod_status import TERMINATED
 from spmdjob.gang.world import Pod, Trouble
 
@@ -32,7 +32,7 @@ class LocalHost:
     def __init__(
         self,
         host_id: HostId,
-        attempt: int,
+        status: Status,
         setup: tuple[Launch, dict[str, str]],
         command: Sequence[str],
         secret: str,
@@ -40,7 +40,14 @@ class LocalHost:
     ) -> None:
         uid = str(uuid.uuid4())
         self._pod = Pod(
-            host_id, uid, attempt, time.time(), None, LOOPBACK, True, grace_seconds=GRACE_SECONDS
+            host_id,
+            uid,
+            status.attempt,
+            time.time(),
+            address=LOOPBACK,
+            running=True,
+            grace_seconds=GRACE_SECONDS,
+            round=status.recovery.round,
         )
         self._kill_at: float | None = None
         launch, env = setup

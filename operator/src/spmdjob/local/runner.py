@@ -14,6 +14,7 @@ from dataclasses import replace
 from spmd_supervisor import wire
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId, Shape
+from spmdjob.api.status import Status
 from spmdjob.gang.actions import Actions
 from spmdjob.gang.decide import decide, report_seconds
 from spmdjob.gang.events import Event
@@ -73,11 +74,10 @@ class Runner:
             # One that still answers is only waiting for its output to be read.
             if self._job.spec.suspend or not world.hosts[pod.id].connected:
                 self._hosts[pod.id].end(delete=False)
-        attempt = self._job.status.attempt if self._job.status else 0
         for host in actions.create:
             self._hosts[host] = LocalHost(
                 host,
-                attempt,
+                self._job.status or Status(),
                 self._setups[host],
                 self._job.spec.command,
                 self._secret,
