@@ -8,6 +8,7 @@ each MLP are split over `model`.
 """
 
 import argparse
+import itertools
 import os
 import time
 from pydoc_data.topics import topics
@@ -123,9 +124,7 @@ def main():
 
     began = time.monotonic()
     loader = Loader(windows, mesh, BATCH_SIZE, shuffle=True, epochs=None, remainder="drop")
-    for step, batch, _ in loader:
-        if step >= steps:
-            break
+    for step, batch, _ in itertools.islice(loader, steps):
         rate = LEARNING_RATE * min((step + 1) / WARM_UP, 1) * (1 - step / steps)
         state, loss = update(state, batch, step, rate)
         loss = float(loss)

@@ -145,6 +145,7 @@ def test_the_operator_creates_what_render_prints(namespace, tmp_path):
     for wanted in objects:
         path = f"{namespace.core}/{wanted['kind'].lower()}s/{wanted['metadata']['name']}"
         wanted.pop("stringData", None)
+        wanted.get("spec", {}).pop("schedulingGates", None)  # Lifted by now.
         assert_contains(namespace.cluster.get(path), wanted)
 
 
