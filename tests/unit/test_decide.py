@@ -41,6 +41,16 @@ def test_a_restart_in_place_is_two_writes_and_a_new_port():
     )
 
 
+def test_a_supervisor_that_answers_counts_as_up_before_the_kubelet_says_so():
+    gang = Gang(hosts=2, restart={"fatalExitCodes": [1]})
+    gang.pod(1, running=False)
+    gang.fail(0)
+    gang.report(0, state=wire.IDLE)
+    assert gang.decide().phase == "Restarting", "it has to confirm the stop"
+    gang.obey()
+    assert (gang.decide().phase, gang.actions.delete) == ("Failed", ()), "its logs are kept"
+
+
 def test_no_attempt_starts_while_a_host_still_runs_the_last():
     gang = Gang()
     gang.fail(0)

@@ -15,7 +15,9 @@ from spmdjob.api.shape import HostId
 from spmdjob.gang.world import Host, Pod
 
 _DIAL_SECONDS = 5
+# A pod that is starting is dialled often. One that takes long is not.
 _FIRST_RETRY_SECONDS = 0.05
+_RETRY_GROWTH = 1.1
 _LAST_RETRY_SECONDS = 2.0
 # Reports beyond this rate stay in the pod's own socket buffer.
 _REPORT_GAP_SECONDS = 0.02
@@ -36,7 +38,8 @@ class Links:
         hosts = {}
         for pod, port in pods:
             _, link = old.pop(pod.uid, (None, None))
-            if link is None and pod.running and pod.address:
+            # From when it has an address: the kubelet takes a second more to say that it runs.
+            if link is None and pod.address and not (pod.finished or pod.ending):
                 credentials = wire.Credentials(self._secret, pod.uid)
                 link = _Link(
                     (pod.address, port), credentials, self._report_seconds, self._on_change
@@ -81,7 +84,10 @@ class _Link:
         self._task = asyncio.create_task(self._keep_connected())
 
     def host(self, pod: Pod) -> Host:
-        if not pod.running:
+        if pod.finished or pod.ending:
+            return Host(pod, self._report)
+        if not pod.running and self._silent_since is not None:
+            self._silent_since = time.time()  # It is not silent before it has started.
             return Host(pod, self._report)
         return Host(pod, self._report, self._silent_since is None, self._silent_since, self._error)
 
@@ -117,7 +123,7 @@ class _Link:
                 self._silent_since = time.time()
                 self._on_change()
             await asyncio.sleep(pause)
-            pause = min(pause * 1.5, _LAST_RETRY_SECONDS)
+            pause = min(pause * _RETRY_GROWTH, _LAST_RETRY_SECONDS)
 
     async def _converse(self) -> None:
         async with asyncio.timeout(_DIAL_SECONDS):

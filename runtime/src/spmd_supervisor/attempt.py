@@ -20,7 +20,8 @@ from spmd_supervisor.output import Output
 from spmd_supervisor.pattern import StepPattern
 from spmd_supervisor.stacks import collect_stacks
 
-_LOOK_SECONDS = 0.1
+# An exit or a noted failure is seen at once. This is how late a step may be.
+_LOOK_SECONDS = 0.5
 _DRAIN_SECONDS = 1.0
 # A killed process leaves it behind, and libtpu then refuses to start.
 _LIBTPU_LOCK = "/tmp/libtpu_lockfile"
@@ -103,7 +104,7 @@ class Attempt:
         for pid, returned in processes.reap():
             if pid in children:
                 children[pid].ended(returned)
-                self._wake.set()
+            self._wake.set()
         if not self._children or self._report.state == wire.IDLE:
             return
         now, had_advanced = time.monotonic(), self.report.advanced
@@ -168,7 +169,8 @@ class Attempt:
 
     async def _watch(self) -> None:
         while time.monotonic() < self._kill_at and not self._is_over():
-            timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._wake.set)
+            pause = min(_LOOK_SECONDS, self._kill_at - time.monotonic())
+            timer = asyncio.get_running_loop().call_later(pause, self._wake.set)
             await self._wake.wait()
             timer.cancel()
             self._wake.clear()

@@ -31,7 +31,7 @@ class Child:
         self._oom_kills = processes.oom_kills()
         self._process = subprocess.Popen(
             command,
-            env={**env, notes.FOLDER_VARIABLE: folder},
+            env={**env, notes.FOLDER_VARIABLE: folder, notes.READER_VARIABLE: str(os.getpid())},
             stdin=subprocess.DEVNULL,
             stdout=output.stdout,
             stderr=output.stderr,

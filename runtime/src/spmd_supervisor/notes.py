@@ -11,6 +11,7 @@ import os
 import signal
 
 FOLDER_VARIABLE = "SPMD_NOTES_DIR"
+READER_VARIABLE = "SPMD_SUPERVISOR_PID"
 
 # Ignored by default, so it cannot harm a process that has become another program since.
 STACKS_SIGNAL = signal.SIGURG
@@ -32,6 +33,9 @@ def write(folder: str, name: str, text: str) -> None:
     with open(draft, "w", encoding="utf-8") as file:
         file.write(text)
     os.replace(draft, os.path.join(folder, name))
+    # The supervisor looks whenever it has this signal, which any other process would ignore.
+    with contextlib.suppress(KeyError, OSError):
+        os.kill(int(os.environ[READER_VARIABLE]), signal.SIGCHLD)
 
 
 def read(folder: str, name: str, limit: int, offset: int = 0) -> bytes:

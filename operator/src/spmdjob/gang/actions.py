@@ -125,7 +125,7 @@ def _free_the_chips(status: Status, world: World) -> Actions:
     useless = [
         host.pod
         for host in holding
-        if not (host.pod.running or host.pod.ending) or host.node_lost(world.now)
+        if not (host.pod.running or host.pod.ending or host.report) or host.node_lost(world.now)
     ]
     # Held by a sidecar, or by a supervisor that cannot be reached.
     overdue = world.now > (status.completion_time or 0) + _EXIT_SECONDS

@@ -33,7 +33,7 @@ def gather(job: SPMDJob, status: Status, world: World) -> Status:
         return status
     status = _start_the_clocks(placement.move_if_stuck(job, status, world), world)
     doomed = {pod.id for pod in pods_to_replace(status, world)}
-    unready = [i for i, host in world.hosts.items() if i in doomed or not _is_idle(host)]
+    unready = [i for i, host in world.hosts.items() if i in doomed or not _is_ready(host, status)]
     if not unready and len(world.hosts) == world.shape.hosts and not backing_off(status, world):
         status = with_recovery(status, not_before=None, replace_all=False, replace_slices=[])
         status = with_recovery(status, waiting_since=None, move=None, has_run=True)
@@ -88,8 +88,9 @@ def pods_to_replace(status: Status, world: World) -> list[Pod]:
     return [host.pod for host in world.hosts.values() if must_go(host)]
 
 
-def _is_idle(host: Host) -> bool:
-    return host.connected and host.pod.running and host.report is not None
+def _is_ready(host: Host, status: Status) -> bool:
+    # The first start waits for the kubelet's word, so that Running means `kubectl logs` works.
+    return host.connected and (host.pod.running or status.recovery.has_run)
 
 
 def _take_in_losses(job: SPMDJob, status: Status, world: World) -> Status:

@@ -84,7 +84,7 @@ def _has_stopped(host: Host, attempt: int, now: float) -> bool:
     if report is not None and report.terminating and not pod.deleted and pod.disruption is None:
         return False
     idle = report is not None and report.state == wire.IDLE and report.attempt >= attempt
-    return idle or not pod.running
+    return idle or not host.is_up
 
 
 def _best(

@@ -85,6 +85,11 @@ class Host:
     def report_of(self, attempt: int) -> Report | None:
         return self.report if self.report and self.report.attempt == attempt else None
 
+    @property
+    def is_up(self) -> bool:
+        """A supervisor may answer before the kubelet has said that it runs."""
+        return self.pod.running or self.connected
+
     def silent_for(self, now: float) -> float:
         return 0 if self.silent_since is None else now - self.silent_since
 
