@@ -12,6 +12,7 @@ from spmdjob.api.status import Phase, Status
 from spmdjob.gang import barrier, placement, queueing, variables
 from spmdjob.gang.holds import hold
 from spmdjob.gang.running import stacks_request
+from spmdjob.gang.waiting import backing_off
 from spmdjob.gang.world import Host, Pod, World
 
 # Pods are made in batches, so that status stays current while a large job is being created.
@@ -84,7 +85,7 @@ def _prepare(job: SPMDJob, status: Status, world: World) -> Actions:
     # A slice that is moving waits for its old pods to go, since they would draw the new ones back.
     moving = {pod.id.slice for pod in doomed if placement.is_outdated(pod, status)}
     moving = moving if world.shape.multi_host_tpu else set()
-    missing = () if barrier.backing_off(status, world) else world.missing()
+    missing = () if backing_off(status, world) else world.missing()
     return Actions(
         order,
         create=tuple(itertools.islice((i for i in missing if i.slice not in moving), CREATE_BATCH)),

@@ -8,7 +8,7 @@ from spmdjob.gang.conditions import in_phase, with_recovery
 from spmdjob.gang.holds import hold
 from spmdjob.gang.manifests import spec_problem
 from spmdjob.gang.stopping import PATIENCE_SECONDS
-from spmdjob.gang.waiting import running_message, why_waiting
+from spmdjob.gang.waiting import backing_off, running_message, why_waiting
 from spmdjob.gang.world import Host, Pod, World
 
 START_TIMEOUT = "StartTimeout"
@@ -56,10 +56,6 @@ def _start_the_clocks(status: Status, world: World) -> Status:
     since = status.recovery.waiting_since or max(world.now, status.recovery.not_before or 0)
     status = status.model_copy(update={"start_time": status.start_time or world.now})
     return with_recovery(status, waiting_since=since)
-
-
-def backing_off(status: Status, world: World) -> bool:
-    return world.now < (status.recovery.not_before or 0)
 
 
 def pods_to_replace(status: Status, world: World) -> list[Pod]:

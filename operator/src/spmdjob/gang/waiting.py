@@ -29,11 +29,15 @@ def why_waiting(
         return REPLACING, f"waiting for the old pods of {name_hosts(job_name, leaving)} to end"
     if message := unreachable_message(job_name, world):
         return "HostsUnreachable", message
-    if world.now < (status.recovery.not_before or 0):
+    if backing_off(status, world):
         return BACK_OFF, status.recovery.move or f"backing off before attempt {status.attempt}"
     if len(world.hosts) < world.shape.hosts:
         return CREATING, "creating pods"
     return STARTING, f"waiting for {name_hosts(job_name, unready)} to join"
+
+
+def backing_off(status: Status, world: World) -> bool:
+    return world.now < (status.recovery.not_before or 0)
 
 
 def unreachable_message(job_name: str, world: World) -> str | None:
