@@ -44,11 +44,11 @@ cluster-down: env ## Stop the test cluster
 images: ## Build the images. See images/build for REGISTRY, TAG, VARIANT, BASE and ENGINE
 	images/build $(IMAGES)
 
-generate: env ## Write the CRD and the reference page from the models
+generate: env ## Write the CRD, the JSON Schema and the reference pages from the code
 	$(BIN)/python -m tools.generate
 
-env: .venv/.env ## Create .venv with the project, JAX and (on x86-64 Linux) libtpu
-env-dev: .venv/.env-dev
+env: .venv/.env .venv/.libtpu ## Create .venv with the project, JAX and (on x86-64 Linux) libtpu
+env-dev: .venv/.env-dev .venv/.libtpu
 env-torch: .venv-torch/.env ## Create .venv-torch with the project and PyTorch/XLA (x86-64 Linux)
 
 $(UV): constraints/installer.txt
@@ -60,8 +60,14 @@ $(UV): constraints/installer.txt
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints/main.txt
 
 .venv/.env: $(UV) pyproject.toml constraints/main.txt
-	$(INSTALL) --editable '.[jax]' --group tpu
+	$(INSTALL) --editable '.[jax]'
 	@touch $@
+
+# Little needs libtpu, so its absence stops nothing else. The next `make` tries again.
+.venv/.libtpu: .venv/.env
+	@$(INSTALL) --group tpu 2>$@.log && touch $@ || \
+	  echo "libtpu could not be installed; $@.log says why. Without it nothing compiles for a TPU," \
+	    "and the tests that need it are skipped, or fail under CI=true." >&2
 
 .venv/.env-dev: .venv/.env
 	$(INSTALL) --editable '.[jax,operator]' --group dev

@@ -1,11 +1,12 @@
 """What it costs to feed a batch on four hosts, against two loops that people write by hand.
 
-`main` starts this module on each host. There the methods take turns, so that a change in the
-machine's load falls on all of them alike.
+`main` starts this module on each host. There the methods take turns, in a new order each time, so
+that a change in the machine's load, and what one method leaves to the next, fall on all alike.
 """
 
 import io
 import itertools
+import random
 import time
 import tracemalloc
 
@@ -19,7 +20,7 @@ from PIL import Image
 from spmd.jax import Loader, feed, init, make_mesh
 from tests.runtime.launcher import report, run
 
-HOSTS, DEVICES_PER_HOST, TURNS = 4, 2, 7
+HOSTS, DEVICES_PER_HOST, TURNS = 4, 2, 15
 
 
 class Jpegs:
@@ -108,7 +109,9 @@ METHODS = {
 def time_methods(dataset, mesh, batch_size, step_seconds=0):
     """For each method and turn, the CPU and wall seconds of a step, over one whole epoch."""
     times, steps = {name: [] for name in METHODS}, len(dataset) // batch_size
-    for _, (name, method) in itertools.product(range(TURNS), METHODS.items()):
+    orders = random.Random(0)  # The same on every host.
+    turns = [orders.sample(list(METHODS.items()), len(METHODS)) for _ in range(TURNS)]
+    for name, method in itertools.chain(*turns):
         multihost_utils.sync_global_devices(name)
         began = np.array([time.process_time(), time.perf_counter()])
         for batch in method(dataset, mesh, batch_size):

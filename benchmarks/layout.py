@@ -10,6 +10,7 @@ from jax.experimental import mesh_utils
 
 from spmd.jax import compile_only_devices, make_mesh
 from spmd.layout.links import link_loads
+from tests import tpu
 
 SLICES = (
     *("v3-8", "v3-32", "v4-16", "v4-32", "v4-128", "v4-256", "v5p-128"),
@@ -76,6 +77,9 @@ def _plan(shape, devices, layout):
 
 
 def main():
+    if obstacle := tpu.obstacle():
+        print(f"Not run: {obstacle}")
+        return
     print("| Slice | Shapes | Better | Equal | Worse | Innermost load, ours / JAX's best |")
     print("|---|---|---|---|---|---|")
     results = {accelerator: list(compare(accelerator).values()) for accelerator in SLICES}

@@ -10,13 +10,13 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from tests.cluster.client import Cluster, Namespace
 from tests.jobs import env, eventually, script
 from tests.testcluster import images, lifecycle, machine
 
-RUNS = 5
+RUNS, POD_RUNS = 21, 7
 TRAINER = """
 import os, time
 started = time.time()
@@ -27,7 +27,8 @@ address = os.environ["JAX_COORDINATOR_ADDRESS"]
 jax.distributed.initialize(address, 2, host, cluster_detection_method="deactivate")
 for step in itertools.count():
     multihost_utils.process_allgather(step)
-    print("step", step, flush=True)
+    # By the clock, as if it resumed: an attempt that gets no further is met with a back-off.
+    print("step", int(time.time() * 5), flush=True)
     if step == 0:
         with open(f"{name}.{host}", "a") as file: print(started, time.time(), file=file)
     if host == 1 and os.path.exists(f"{name}.fault"):
@@ -48,6 +49,15 @@ FOOTPRINT = """
     share = (seconds() - used) / (time.time() - began)
     open("footprint", "w").write(f"{share} {resident(1)} {resident('self')}")
 """
+
+
+class Recovery(NamedTuple):
+    """Seconds from a fault to the first step, and the parts of that."""
+
+    seconds: float
+    # Until the script's first line ran on the last host. The rest is the script's own start-up.
+    to_launch: float
+    since_gone: float | None
 
 
 class Contender:
@@ -91,10 +101,8 @@ class Contender:
         self.cold_starts.append(max(stepped) - max(started))
         return max(stepped)
 
-    def suffer(self, fault: str) -> tuple[float, float | None]:
-        """Seconds to the first step from the fault, and from when a deleted pod had gone."""
-        # Each attempt goes further than the last, so that no fault is met with a back-off.
-        time.sleep(1 + 0.5 * len(self.cold_starts))
+    def suffer(self, fault: str) -> Recovery:
+        time.sleep(2.5)
         folder, gone = self.namespace.folder, None
         if fault == "pod deleted":
             uid, name = (self.pods()[1]["metadata"][key] for key in ("uid", "name"))
@@ -110,9 +118,8 @@ class Contender:
             (folder / f"{self.name}.draft").rename(folder / f"{self.name}.fault")
             self.recover()
         stepped = self.first_step(len(self.cold_starts))
-        if gone is None:
-            return stepped - (folder / f"{self.name}.met").stat().st_mtime, None
-        return stepped - began, stepped - gone
+        seconds = stepped - (began if gone else (folder / f"{self.name}.met").stat().st_mtime)
+        return Recovery(seconds, seconds - self.cold_starts[-1], gone and stepped - gone)
 
     def remove(self) -> None:
         self.cluster.send("DELETE", f"{self.path}?propagationPolicy=Background")
@@ -170,7 +177,7 @@ def main() -> None:
     if obstacle := machine.obstacle():
         print(f"Skipped: {obstacle}.")
         return
-    results: dict[tuple[str, str], list[tuple[float, float | None]]] = {}
+    results: dict[tuple[str, str], list[Recovery]] = {}
     cold_starts = []
     with own_namespace() as namespace, ThreadPoolExecutor(1) as pool:
         # After an exception, JAX idles at its exit barrier for 300 s. The rest runs meanwhile.
@@ -178,8 +185,8 @@ def main() -> None:
         waiting = pool.submit(lambda: (slow.suffer("exception"), slow.remove()))
         for label, kind, grace, faults in [
             ("spmdjob", Contender, 30, {"exception": RUNS, "crash": RUNS, "pod deleted": 1}),
-            ("spmdjob, 1 s grace", Contender, 1, {"pod deleted": RUNS}),
-            ("Indexed Job, 1 s grace", IndexedJob, 1, {"crash": 3, "pod deleted": 3}),
+            ("spmdjob, 1 s grace", Contender, 1, {"pod deleted": POD_RUNS}),
+            ("Indexed Job, 1 s grace", IndexedJob, 1, {"crash": POD_RUNS, "pod deleted": POD_RUNS}),
             ("Indexed Job", IndexedJob, 30, {"crash": 1, "pod deleted": 1}),
         ]:
             contender = kind(namespace, f"job{len(results)}", grace)
@@ -193,17 +200,21 @@ def main() -> None:
         namespace.submit("footprint", **watched).reaches("Succeeded")
         share, resident, bare = map(float, (namespace.folder / "footprint").read_text().split())
 
-    cold = statistics.median(cold_starts)
-    print(f"Cold start: {cold:.2f} s, the median of {len(cold_starts)} under the Indexed Job.\n")
-    print("| Fault | Run by | Runs | Seconds | To cold start | Once the pod is gone |")
-    print("|---|---|---|---|---|---|")
+    # Means, because start-up times fall in two clusters, between which a median jumps.
+    cold = statistics.mean(cold_starts)
+    print(
+        f"Cold start: {cold:.2f} s, the mean of {len(cold_starts)} under the Indexed Job, "
+        f"from {min(cold_starts):.2f} to {max(cold_starts):.2f} s.\n"
+    )
+    print("| Fault | Run by | Runs | To launch, s | To first step, s | To cold start | Once gone |")
+    print("|---|---|---|---|---|---|---|")
     for (fault, label), runs in sorted(results.items(), key=lambda row: row[0][0]):
-        seconds = statistics.median(run[0] for run in runs)
-        after = [run[1] / cold for run in runs if run[1] is not None]
-        gone = f"{statistics.median(after):.2f}" if after else ""
-        print(
-            f"| {fault} | {label} | {len(runs)} | {seconds:.1f} | {seconds / cold:.2f} | {gone} |"
-        )
+        seconds = statistics.mean(run.seconds for run in runs)
+        launch = statistics.mean(run.to_launch for run in runs)
+        after = [run.since_gone / cold for run in runs if run.since_gone is not None]
+        gone = f"{statistics.mean(after):.2f}" if after else ""
+        cells = f"{len(runs)} | {launch:.2f} | {seconds:.2f} | {seconds / cold:.2f} | {gone}"
+        print(f"| {fault} | {label} | {cells} |")
     print(
         f"\nThe supervisor: {share:.2%} of a core, and {resident:.1f} MB, "
         f"{resident / bare:.1f} times the small Python script that it runs."

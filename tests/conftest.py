@@ -5,10 +5,18 @@ import sys
 
 import pytest
 
+from tests import tpu
+
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 # So that `python`, `python3` and `spmdjob` in a test's command are this environment's.
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+
+
+@pytest.fixture(scope="session")
+def libtpu():
+    if obstacle := tpu.obstacle():
+        pytest.skip(obstacle)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -17,6 +25,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "cluster" if "cluster" in item.fixturenames else "others"
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """The cluster's worker finishes last, so the other takes only the CPU that it leaves."""
+    if "PYTEST_XDIST_WORKER" in os.environ and "cluster" not in item.fixturenames:
+        os.setpriority(os.PRIO_PROCESS, 0, max(10, os.getpriority(os.PRIO_PROCESS, 0)))
 
 
 def _fail_a_skip_in_ci(report):

@@ -36,11 +36,16 @@ def until(*paths):
     while not all(map(os.path.exists, paths)): time.sleep(0.02)
 def touch(path): open(path, "w").close()
 def forever(): until("/never")
+def say(*words): os.write(1, f"{' '.join(map(str, words))}\\n".encode())
 """
 
 
 def script(body):
-    """A Python program that knows its `host` and `attempt`, and can wait for files."""
+    """A Python program that knows its `host` and `attempt`, and can wait for files.
+
+    Beside JAX it must `say` its lines: Gloo's threads write between the pieces of a `print`, and
+    may put theirs before a line too.
+    """
     return ["python3", "-c", _PRELUDE + textwrap.dedent(body)]
 
 
@@ -60,7 +65,8 @@ def is_alive(pid):
 
 def losses(output):
     """By step, from the example's progress lines."""
-    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) +loss (\S+)", output)}
+    found = re.findall(r"step (\d+) +loss (\d+\.\d{4}|nan|inf)", output)
+    return {int(step): float(loss) for step, loss in found}
 
 
 GOOD = {

@@ -31,7 +31,7 @@ def _default(field: dict[str, Any]) -> str:
     return "required" if field["required"] else ""
 
 
-def _table(*lines: tuple[str, ...]) -> str:
+def table(*lines: tuple[str, ...]) -> str:
     head, *body = (f"| {' | '.join(cells)} |" for cells in lines)
     return "\n".join([head, "|---" * len(lines[0]) + "|", *body])
 
@@ -55,14 +55,14 @@ def reference_page() -> str:
     )
     sections = [
         "## spec",
-        _table(
+        table(
             ("Field", "Meaning", "Default"),
             *((f"`{n}`", f["description"], _default(f)) for n, f in spec),
         ),
         f"These never change: {fixed}.\nThese change only while the job is suspended: {suspended}.",
         "## TPU names",
-        _table(("Name", "N", "N counts", "Devices per chip", "Topologies"), *tpus),
+        table(("Name", "N", "N counts", "Devices per chip", "Topologies"), *tpus),
         "## status",
-        _table(("Field", "Meaning"), *((f"`{n}`", f["description"]) for n, f in status)),
+        table(("Field", "Meaning"), *((f"`{n}`", f["description"]) for n, f in status)),
     ]
     return "\n\n".join([_HEAD.rstrip(), *sections]) + "\n"

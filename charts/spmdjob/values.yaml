@@ -34,6 +34,30 @@ replicas: 2
 
 # DEBUG, INFO, WARNING or ERROR.
 logLevel: INFO
+# json or text.
+logFormat: json
+
+# Every replica serves /metrics on port 8080, whatever is set here. See docs/monitoring.md.
+monitoring:
+  # A headless Service, RELEASE-metrics. A ServiceMonitor brings it along.
+  service:
+    enabled: false
+  # This and the alerts need the Prometheus Operator's CRDs, and the labels that your Prometheus
+  # selects them by.
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+    # Over all jobs, for one kind of cause.
+    maxRestartsPerHour: 20
+    minGoodput: 0.5
+  # A ConfigMap, with the label that Grafana's sidecar looks for.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
 
 resources:
   requests:

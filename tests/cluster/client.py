@@ -184,5 +184,6 @@ class Job:
         return {event["reason"]: event["message"] for event in ours}
 
     def frees_its_chips(self):
+        """Only then are its logs sure to be whole. Its status may end before they are written."""
         ended = ("Succeeded", "Failed")
         self.until(lambda: all(pod["status"]["phase"] in ended for pod in self.pods().values()))

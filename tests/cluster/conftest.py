@@ -3,12 +3,14 @@
 With REUSE_CLUSTER=1 they take the one that `make cluster-up` started, as it is, and leave it up.
 """
 
+import contextlib
 import os
 import secrets
 
 import pytest
 
 from tests.cluster.client import Cluster, Namespace
+from tests.cluster.submitter import Submitter
 from tests.testcluster import lifecycle, machine
 from tests.testcluster.layout import TPU_NODES, TPU_POOL_LABELS
 
@@ -39,6 +41,12 @@ def namespace(cluster):
     namespace = Namespace(cluster, f"test-{secrets.token_hex(4)}")
     yield namespace
     namespace.remove()
+
+
+@pytest.fixture
+def spmdjob(namespace, tmp_path):
+    with contextlib.closing(Submitter(namespace, tmp_path)) as submitter:
+        yield submitter
 
 
 @pytest.fixture

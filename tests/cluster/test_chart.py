@@ -20,6 +20,9 @@ RENDER = ("helm", "template", "spmdjob", "charts/spmdjob")
         ("replicas=1", "No image is published"),
         ("image.repository=r,replica=1", "'replica' not allowed"),
         ("image.repository=r,logLevel=loud", "logLevel"),
+        ("image.repository=r,logFormat=xml", "logFormat"),
+        ("image.repository=r,monitoring.alerts.minGoodput=50", "minGoodput"),
+        ("image.repository=r,monitoring.alerts.enabled=true", "serviceMonitor.enabled=true"),
     ],
 )
 def test_bad_values_are_refused_with_the_reason(cluster, values, words):
@@ -37,6 +40,9 @@ def test_the_chart_lints_with_every_value_set(cluster):
         "priorityClassName": "high",
         "podAnnotations": {"a": "b: c"},
         "networkPolicy": {"namespaces": ["default"]},
+        "logFormat": "text",
+        # The test cluster lacks the CRDs of the rest, which test_metrics.py checks.
+        "monitoring": {"service": {"enabled": True}, "dashboard": {"enabled": True}},
     }
     cluster.run(
         "helm", "lint", "--strict", "charts/spmdjob", "--values=-", input=json.dumps(values)
@@ -112,9 +118,12 @@ def test_an_operator_that_cannot_see_pods_is_not_ready_and_says_why(cluster):
     rules = cluster.get(ROLE)["rules"]
     cluster.send("PATCH", ROLE, {"rules": [r for r in rules if r["resources"] != ["pods"]]})
     try:
-        status, text = eventually(lambda: "pods" in (answer := readiness())[1] and answer)
+        # A leader that an earlier test's upgrade is starting or ending has other complaints.
+        words = "cannot watch /api/v1/pods: pods is forbidden"
+        status, _ = eventually(
+            lambda: words in (answer := readiness())[1] and answer, explain=readiness
+        )
         assert status == 503
-        assert "cannot watch /api/v1/pods: pods is forbidden" in text
     finally:
         cluster.send("PATCH", ROLE, {"rules": rules})
     eventually(lambda: readiness() == (200, "ok\n"))

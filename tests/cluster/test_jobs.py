@@ -1,6 +1,7 @@
 """What a user sees of a job that runs on real kubelets, from `kubectl apply` to deletion."""
 
 import json
+import re
 import sys
 
 import yaml
@@ -30,7 +31,7 @@ def test_the_example_trains_on_four_kubelets_and_leaves_only_its_logs(cluster, n
     assert seen[max(seen)] < 0.7 * seen[0]
     assert job.status["step"] == max(seen)
     assert 0 < job.status["goodput"] < 1
-    assert {"Started", "Succeeded"} <= job.events().keys()
+    job.until(lambda: {"Started", "Succeeded"} <= job.events().keys())
     row = namespace.kubectl("get", "spmdjobs", "--no-headers").split()
     assert row[:4] == ["lm", "Succeeded", "v5e-16", "1"]
 
@@ -53,13 +54,14 @@ def test_a_bare_initialize_works_in_a_stock_image_with_no_api_rights(namespace):
             import jax
             from jax.experimental import multihost_utils
             jax.distributed.initialize()
-            print("gathered", multihost_utils.process_allgather(host + 10), jax.device_count())
-            print("token", os.path.exists("/var/run/secrets/kubernetes.io"))
+            say("gathered", multihost_utils.process_allgather(host + 10), jax.device_count())
+            say("token", os.path.exists("/var/run/secrets/kubernetes.io"))
             import spmd.jax
-            print("runtime from", spmd.__file__)
+            say("runtime from", spmd.__file__)
         """),
     )
     job.reaches("Succeeded")
+    job.frees_its_chips()
     log = job.log("0-1")
     assert "gathered [10 11] 4" in log
     assert "token False" in log
@@ -73,6 +75,7 @@ def test_an_images_own_runtime_wins_and_it_holds_no_kubernetes_client(namespace)
     """
     job = namespace.submit(image=images.JAX, command=script(body))
     job.reaches("Succeeded")
+    job.frees_its_chips()
     assert job.log("0-0").startswith("/opt/venv/")
     assert job.log("0-0").endswith(" [None, None]\n")
 
@@ -140,7 +143,9 @@ def test_the_operator_creates_what_render_prints(namespace, tmp_path):
     job.reaches("Running")
     (tmp_path / "job.yaml").write_text(namespace.kubectl("get", "spmdjob/job", "--output=yaml"))
     rendered = run(sys.executable, "-m", "spmdjob", "render", tmp_path / "job.yaml", cwd=ROOT)
-    objects = list(yaml.safe_load_all(rendered))
+    uid = namespace.cluster.get(job.path)["metadata"]["uid"]
+    rendered = rendered.replace("00000000-0000-0000-0000-000000000000", uid)
+    objects = list(yaml.safe_load_all(rendered.replace("job-00000000", f"job-{uid[:8]}")))
     assert [o["kind"] for o in objects] == ["Service", "Secret", "ConfigMap", *["Pod"] * 4]
     for wanted in objects:
         path = f"{namespace.core}/{wanted['kind'].lower()}s/{wanted['metadata']['name']}"
@@ -222,6 +227,7 @@ def test_default_pods_pass_the_baseline_level_and_the_hardware_check_passes(
     assert job.reaches("Succeeded")["restarts"] == 1
     nodes = {host: pod["spec"]["nodeName"] for host, pod in job.pods().items()}
     assert {nodes["0-0"], nodes["0-1"]} in ({"tpu-1", "tpu-2"}, {"tpu-3", "tpu-4"})
+    job.frees_its_chips()
     report = "".join(job.log(host) for host in nodes)
     assert "All 7 checks passed on cpu" in report
 
@@ -240,7 +246,8 @@ def test_a_suspended_job_resumes_from_its_checkpoint_on_more_slices(namespace):
     command = ["python", "/app/examples/resume/train.py", "--epochs", epochs]
     job.patch(suspend=False, slices=2, command=command, mesh=[{"name": "rows", "size": 2}])
     assert job.reaches("Succeeded")["restarts"] == 0
-    assert f"Hosts: 2, steps already done: {saved + 1}\n" in job.log("0-0")
+    job.frees_its_chips()
+    assert re.findall(r"Hosts: 2, steps already done: (\d+)", job.log("0-0")) == [str(saved + 1)]
 
 
 def test_a_name_can_be_used_again_at_once(cluster, namespace):
@@ -252,4 +259,5 @@ def test_a_name_can_be_used_again_at_once(cluster, namespace):
     second.says("exists that is not this job's")
     (namespace.folder / "go").touch()
     assert second.reaches("Succeeded")["attempt"] == 0
+    second.frees_its_chips()
     assert second.log("0-1") == "second\n"

@@ -47,7 +47,10 @@ def test_an_exception_restarts_the_processes_and_keeps_the_pods(namespace):
     status = finished(job, namespace)
     assert (status["restarts"], causes(status)) == (1, [("Workload", "Exception", 0, 1)])
     assert "RuntimeError: told to" in job.events()["Exception"]
-    assert "RuntimeError: told to\nspmdjob: attempt 1 starts\n" in job.log("0-1")
+    job.frees_its_chips()
+    # The steps are on the other stream, whose lines may land anywhere among these.
+    errors = [line for line in job.log("0-1").splitlines() if not line.startswith("step ")]
+    assert "RuntimeError: told to\nspmdjob: attempt 1 starts" in "\n".join(errors)
 
 
 def test_an_eviction_lets_all_save_and_the_new_pods_name_is_not_taken_from_a_cache(namespace):
@@ -71,6 +74,7 @@ def test_an_eviction_lets_all_save_and_the_new_pods_name_is_not_taken_from_a_cac
     assert replaced(uids, running(job, namespace, 1, 4)) == ["0-2"]
     new = job.pods()["0-2"]["status"]["podIP"]
     assert new != old
+    job.until(lambda: "attempt 1 sees" in job.log("0-1"))
     assert f"attempt 1 sees {new}\n" in job.log("0-1")
     assert len(list(namespace.folder.glob("saved0.*"))) == 4
     status = finished(job, namespace)
@@ -169,15 +173,20 @@ def test_a_pod_of_another_job_can_neither_order_a_supervisor_nor_read_it(namespa
         """),
     )
     neighbour.reaches("Succeeded")
-    assert neighbour.log("0-0").endswith("heard b''\n")
     assert finished(job, namespace)["attempt"] == 0
+    neighbour.frees_its_chips()
+    assert neighbour.log("0-0").endswith("heard b''\n")
 
 
-def test_a_failure_while_no_operator_or_api_server_runs_is_charged_once(cluster, namespace):
+def test_a_failure_while_no_operator_or_api_server_runs_is_charged_once(
+    cluster, namespace, spmdjob
+):
     healthy = namespace.submit("healthy", command=script("print('started'); until('finish')"))
     job = namespace.submit(hosts=2, command=OBEDIENT)
     uids = running(job, namespace, 0, 2)
     healthy.until(lambda: healthy.log("0-0"))
+    attached = spmdjob.start("wait", "job", "--tail=9999")
+    attached.prints("step 0")
 
     def restarts():
         statuses = (pod["status"]["containerStatuses"][0] for pod in cluster.operators())
@@ -201,6 +210,10 @@ def test_a_failure_while_no_operator_or_api_server_runs_is_charged_once(cluster,
     assert (status["restarts"], causes(status)) == (1, [("Workload", "Exception", 0, 0)])
     assert healthy.reaches("Succeeded")["attempt"] == 0
     assert healthy.log("0-0") == "started\n"
+    assert "the API server answers again" in attached.ends(0).err
+    prefixed = (line.partition(" | ") for line in attached.out.splitlines())
+    shown = [text for hosts, _, text in prefixed if hosts.strip() != "job-0-0"]
+    assert shown == job.log("0-1").splitlines(), "no line is lost or repeated"
 
 
 def is_closed(address):

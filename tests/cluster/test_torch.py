@@ -5,6 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.jobs import env, mesh
 from tests.pytorch.bridge import support
 from tests.testcluster import images
@@ -49,6 +51,7 @@ def lend_the_bridge(folder):
     )
 
 
+@pytest.mark.usefixtures("libtpu")
 def test_fsdp_trains_and_saves_on_two_hosts(namespace):
     lend_the_bridge(namespace.folder / "bridge")
     job = namespace.submit(

@@ -1,6 +1,6 @@
 """A job that cannot start says why, and holds up no other."""
 
-from tests.jobs import env, script
+from tests.jobs import env, eventually, script
 from tests.testcluster import images
 
 
@@ -50,6 +50,8 @@ def test_jobs_that_cannot_start_say_why_while_a_good_one_succeeds(namespace):
 def test_no_process_starts_until_the_last_host_is_admitted(cluster, namespace):
     quotas = f"{namespace.core}/resourcequotas"
     cluster.send("POST", quotas, {"metadata": {"name": "few"}, "spec": {"hard": {"pods": "1"}}})
+    # A quota limits nothing until its controller has given it a status.
+    eventually(lambda: cluster.get(f"{quotas}/few").get("status", {}).get("used"))
     job = namespace.submit(hosts=2, command=script("touch(f'ran{host}')"))
     assert job.says("exceeded quota: few")["reason"] == "OverQuota"
     job.until(lambda: [pod["status"]["phase"] for pod in job.pods().values()] == ["Running"])

@@ -199,7 +199,7 @@ def test_a_sigterm_from_elsewhere_makes_the_job_resume_and_not_succeed(run, tmp_
                     if (attempt, host, step) == (0, 1, 2): os.kill(os.getpid(), signal.SIGTERM)
                     list(Loader(numpy.zeros(200), mesh, 20))  # An evaluation's steps do not count.
                     checkpoints.save(step, state)
-            print("resumed at", start)
+            say("resumed at", start)
         """),
     )
     status = job.ends(0)

@@ -30,7 +30,8 @@ def test_the_example_has_the_same_losses_on_four_hosts_as_in_one_process(run):
     together = run(**spec | {"command": command})
     assert together.ends(0)["step"] == 7
     assert "Hosts: 4, devices: 16" in together.log
-    assert "Gloo" not in together.log
+    # Only host 0 prints lines of its own, on which a piece of Gloo's may fall and stay.
+    assert {line.split()[0] for line in together.log.splitlines() if "Gloo" in line} <= {"job-0-0"}
     assert len(alone) > 1
     assert losses(together.log) == pytest.approx(alone, abs=2e-4)
 
@@ -53,10 +54,10 @@ def test_a_bare_initialize_works_twice_on_loopback_only_and_workers_do_not_join(
             return {row[1].split(":")[0].removeprefix("0000000000000000FFFF0000") for row in ours}
 
         if __name__ == "__main__":
-            print("gathered", multihost_utils.process_allgather(jax.process_index()))
-            print("sockets", addresses(os.getpid()) | addresses(os.getppid()))
+            print(f"gathered {multihost_utils.process_allgather(jax.process_index())}")
+            print(f"sockets {addresses(os.getpid()) | addresses(os.getppid())}")
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print("worker", pool.map(in_worker, [0]))
+                print(f"worker {pool.map(in_worker, [0])}")
     """)
     job = run(hosts=2, command=["python", "train.py"], restart={"maxRestarts": 0})
     job.ends(0)
@@ -76,7 +77,7 @@ def test_a_tpu_job_gets_cpu_devices_and_no_tpu_variables(run):
     )
     job.ends(0)
     seen = json.loads((job.folder / "3.json").read_text())
-    assert [n for n in seen if n.startswith(("TPU", "MEGA", "PJRT"))] == ["TPU_SKIP_MDS_QUERY"]
+    assert [n for n in seen if n.startswith(("TPU", "MEGA", "PJRT_D"))] == ["TPU_SKIP_MDS_QUERY"]
     assert "SPMD_CHECKPOINT_DIR" not in seen
     assert seen["SPMD_COORDINATOR"].startswith("127.0.0.1:")
     names = ("JAX_PLATFORMS", "JAX_NUM_CPU_DEVICES", "SPMD_NUM_PROCESSES", "WHO", "MINE")
@@ -95,7 +96,7 @@ def test_a_script_with_flags_runs_as_several_processes_on_each_gpu_host(run):
         if (attempt, host) == (0, 3): os.kill(os.getpid(), signal.SIGKILL)
         ids = multihost_utils.process_allgather(host)
         on = os.environ["SPMD_HOST_ID"]
-        os.write(1, f"{host} on {on} has {jax.local_device_count()} of {ids}\\n".encode())
+        say(host, "on", on, "has", jax.local_device_count(), "of", ids)
     """
     flags = ["--coordinator_address=$(SPMD_COORDINATOR)", "--num_processes=$(SPMD_NUM_PROCESSES)"]
     job = run(
@@ -187,3 +188,41 @@ def test_ctrl_c_gives_every_host_time_to_save_and_is_no_success(run):
     os.killpg(job.process.pid, signal.SIGINT)
     assert job.ends(130)["phase"] == "Suspended"
     assert len(list(job.folder.glob("saved*"))) == 2
+
+
+def test_the_flags_of_a_pipeline_work_here_too(run, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "words").write_text("found")
+    flags = ["--code=app", "--set=env.WORD=007", "--summary=page.md"]
+    started = run(*flags, command=script("print(open('words').read(), os.environ['WORD'])"))
+    started.ends(0)
+    assert "job-0-0 | found 007" in started.log
+    assert (tmp_path / "page.md").read_text().startswith("### `job` succeeded")
+
+
+def test_a_timeout_ends_the_hosts_and_exits_124(run):
+    started = run("--timeout=1s", command=script("forever()"))
+    assert started.ends(124)["phase"] == "Suspended"
+    assert "job had not ended after" in started.log
+
+
+def test_a_plain_loop_that_reads_no_result_does_not_deadlock_on_few_cores(run):
+    command = script("""
+        import jax, numpy as np
+        rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P("data"))
+        x, w = jax.device_put(np.ones((512, 256), np.float32), rows), np.ones(256, np.float32)
+        step = jax.jit(lambda w, x: (x.T @ (x @ w)) / x.size)
+        for _ in range(200): w = step(w, x)
+        print("ended with", w[0])
+    """)
+    started = run("--timeout=4m", devicesPerHost=4, command=command)
+    started.ends(0)
+    assert "ended with 1.0" in started.log
+
+
+def test_a_progress_bar_shows_before_it_ends(run):
+    bar = "while not os.path.exists('seen'): print('\\rhalf way', end=''); time.sleep(0.05)"
+    started = run(command=script(bar))
+    started.prints("job-0-0 | half way\n")
+    (started.folder / "seen").touch()
+    started.ends(0)

@@ -1,33 +1,57 @@
 """What the docs and examples show is valid."""
 
+import ast
 import re
+import shlex
+import textwrap
 
 import pytest
 import yaml
+from typer.main import get_command
 
-from spmdjob.api.job import SPMDJob
-from spmdjob.gang.manifests import spec_problem
+from spmdjob.cli.main import app
+from spmdjob.manifest.loading import load_job
+from tests.jobs import manifest
 from tests.testcluster.layout import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tests/*/README.md")])
+EXAMPLES = sorted(ROOT.glob("examples/**/*.yaml"))
 
 
-def manifests():
-    for path in sorted(ROOT.glob("examples/*/*.yaml")):
-        yield pytest.param(path.read_text(), id=str(path.relative_to(ROOT)))
-    for page in PAGES:
-        for block in re.findall(
-            r"```yaml\n(apiVersion: spmdjob.*?)```", page.read_text(), re.DOTALL
-        ):
-            yield pytest.param(block, id=page.name)
+def name_of(path):
+    return str(path.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("text", list(manifests()))
-def test_a_manifest_is_valid(text):
-    assert spec_problem(SPMDJob.from_manifest(yaml.safe_load(text))) is None
+def yaml_in(path):
+    """An example's whole text, or a page's YAML and JSON blocks and here-documents."""
+    text = path.read_text()
+    if path.suffix == ".yaml":
+        return [text]
+    blocks = re.findall(r"```(?:yaml|json)\n(.*?)```", text, re.DOTALL)
+    blocks += re.findall(r"<<'?EOF'?\n(apiVersion:.*?)\nEOF", text, re.DOTALL)
+    return [textwrap.dedent(block) for block in blocks]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def jobs_in(path):
+    """A block that has only `metadata` or `spec` shows part of a job, and is given the rest."""
+    for document in (d for text in yaml_in(path) for d in yaml.safe_load_all(text)):
+        if not isinstance(document, dict):
+            continue
+        if document.get("kind") == "SPMDJob":
+            yield document
+        elif document and set(document) <= {"metadata", "spec"}:
+            whole = manifest()
+            yield whole | {key: whole[key] | part for key, part in document.items()}
+
+
+@pytest.mark.parametrize("path", PAGES + EXAMPLES, ids=name_of)
+def test_every_job_that_is_shown_is_valid(path):
+    jobs = [load_job(job) for job in jobs_in(path)]
+    shown = re.findall(r"^ *kind: SPMDJob$", path.read_text(), re.MULTILINE)
+    assert len(jobs) >= len(shown), "a job is in a kind of block that is not checked"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
@@ -35,3 +59,19 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize(("package", "page"), [("jax", "jax.md"), ("torch", "pytorch.md")])
+def test_a_guide_lists_just_the_names_that_its_package_exports(package, page):
+    source = (ROOT / "runtime/src/spmd" / package / "__init__.py").read_text()
+    exported = ast.literal_eval(source.partition("__all__ = ")[2])
+    listed = re.search(r"The public names are (.*?)\.\s", (ROOT / "docs" / page).read_text(), re.S)
+    assert sorted(re.findall(r"`(\w+)`", listed[1])) == sorted(exported)
+
+
+def test_every_command_that_is_shown_parses():
+    blocks = (b for page in PAGES for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S))
+    shown = [line for block in blocks for line in re.findall(r"^spmdjob (.*)", block, re.MULTILINE)]
+    assert len(shown) > 15
+    for verb, *arguments in (shlex.split(line, comments=True) for line in shown):
+        get_command(app).commands[verb].make_context(verb, arguments)

@@ -7,19 +7,24 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests import tpu
 from tests.pytorch.bridge import support
 from tests.runtime import launcher
 
 PYTHON = launcher.ROOT / ".venv-torch" / "bin" / "python"
 
 
+def obstacle_to_torch():
+    """Why this machine cannot run PyTorch/XLA at all, or None."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return "torch_xla exists only for x86-64 Linux"
+    return None if PYTHON.exists() else "there is no .venv-torch; run `make env-torch`"
+
+
 def obstacle():
     """Why this machine cannot run PyTorch/XLA on several hosts, or None."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        return "torch_xla and libtpu exist only for x86-64 Linux"
-    if not PYTHON.exists():
-        return "there is no .venv-torch; run `make env-torch`"
-    return None if shutil.which("g++") else "the test plugin needs g++"
+    no_compiler = None if shutil.which("g++") else "the test plugin needs g++"
+    return obstacle_to_torch() or tpu.obstacle() or no_compiler
 
 
 @contextlib.contextmanager

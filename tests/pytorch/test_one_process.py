@@ -13,8 +13,9 @@ from tests.pytorch import hosts
 from tests.runtime.launcher import ROOT
 
 
-@pytest.mark.skipif(hosts.obstacle() is not None, reason=str(hosts.obstacle()))
 def test_the_tests_that_run_inside_the_torch_environment_pass():
+    if obstacle := hosts.obstacle_to_torch():
+        pytest.skip(obstacle)
     command = [hosts.PYTHON, "-m", "pytest", "-q", "--tb=short", "tests/pytorch/inside"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert ended.returncode == 0, ended.stdout + ended.stderr
@@ -35,7 +36,7 @@ def test_too_many_devices_for_one_process_are_refused_with_a_way_to_shrink():
         folded(accelerator="v6e-256")
 
 
-@pytest.mark.skipif(hosts.obstacle() is not None, reason=str(hosts.obstacle()))
+@pytest.mark.usefixtures("libtpu")
 @pytest.mark.parametrize(
     "accelerator",
     ["v2-512", "v3-512", "v4-8", "v4-128", "v5e-16", "v5p-32", "v6e-256", "tpu7x-8", "tpu7x-128"],

@@ -1,16 +1,8 @@
-import importlib.util
-
 import pytest
 from hypothesis import settings
 
 settings.register_profile("runtime", derandomize=True, database=None, deadline=None)
 settings.load_profile("runtime")
-
-
-@pytest.fixture(scope="session")
-def libtpu():
-    if importlib.util.find_spec("libtpu") is None:
-        pytest.skip("libtpu exists only for x86-64 Linux")
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -16,12 +17,16 @@ ROOT = Path(__file__).parents[2]
 _LAUNCHERS = ("SPMD_", "JAX_", "SLURM_", "OMPI_", "TPU_", "MEGASCALE_", "XLA_", "PJRT_")
 # A bound on hangs, not a measure of speed.
 _PATIENCE_SECONDS = 500
+# A host binds its port seconds later. Until then, neither the kernel nor we may give it to another.
+_PORTS = iter(random.sample(range(20000, 32000), 12000))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no free port on 127.0.0.1 from 20000 to 31999")
 
 
 def clean_environment(devices=1):
@@ -59,7 +64,8 @@ class Host:
 
 
 def report(**results):
-    print("RESULT", json.dumps(results), flush=True)
+    """In one write, since Gloo's threads write between the pieces of a `print`."""
+    print(f"RESULT {json.dumps(results)}\n", end="", flush=True)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from spmd import reporting
 from spmd.jax import Checkpointer, Loader, feed
 from tests.runtime.launcher import run, started
 from tests.runtime.programs import training
@@ -99,6 +100,27 @@ def test_the_last_few_are_kept_and_a_clean_exit_saves_the_last_step(mesh, tmp_pa
     assert count_to(tmp_path, mesh, 10) == 10
     assert count_to(tmp_path, mesh, 10) == 10
     assert steps_in(tmp_path) == [8, 9]
+
+
+def test_a_loop_that_skips_calls_saves_at_the_first_one_past_each_interval(tmp_path):
+    with Checkpointer(tmp_path, every=100) as checkpoints:
+        due = [step for step in range(0, 250, 10) if checkpoints.save(step, np.zeros(1))]
+    with Checkpointer(tmp_path, every=100) as checkpoints:
+        due += [step for step in range(250, 320, 10) if checkpoints.save(step, np.zeros(1))]
+    assert due == [100, 200, 300]
+
+
+def test_the_step_that_is_saved_is_reported_though_another_loop_was_left_open(
+    mesh, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(reporting, "progress", reporting._Progress())
+    with (tmp_path / "progress").open("w") as note, Checkpointer(tmp_path / "run") as checkpoints:
+        monkeypatch.setattr(reporting, "_open_note", lambda name: note.fileno())
+        next(peek := iter(Loader(range(6), mesh, 2)))
+        for step, _, _ in Loader(range(20), mesh, 2):
+            checkpoints.save(step, np.zeros(1))
+        peek.close()
+    assert json.loads((tmp_path / "progress").read_text())["step"] == 9
 
 
 def test_the_layout_on_disk_never_changes(mesh, tmp_path):
@@ -240,3 +262,13 @@ def test_the_folder_is_the_manifest_s_and_must_be_given_and_writable(tmp_path, m
     monkeypatch.setenv("SPMD_CHECKPOINT_DIR", str(tmp_path / "file/run"))
     with pytest.raises(OSError, match=r"cannot write checkpoints to .*file/run"):
         Checkpointer()
+
+
+def test_a_file_url_is_a_folder_and_an_unknown_scheme_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Checkpointer(f"file://{tmp_path}/run") as checkpoints:
+        checkpoints.save(0, np.zeros(1))
+    with pytest.raises(ValueError, match="cannot open gcs://bucket/run; use a folder"):
+        Checkpointer("gcs://bucket/run")
+    assert [entry.name for entry in tmp_path.iterdir()] == ["run"]
+    assert steps_in(tmp_path / "run") == [0]

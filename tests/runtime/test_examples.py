@@ -6,11 +6,8 @@ import re
 import pytest
 import yaml
 
+from tests.jobs import losses
 from tests.runtime.launcher import ROOT, outputs, started
-
-
-def losses(output):
-    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) +loss (\S+)", output)}
 
 
 def test_the_language_model_learns_the_same_on_four_hosts_as_on_one_device():
@@ -45,3 +42,9 @@ def test_the_memory_example_tells_a_model_that_fits_from_one_that_does_not():
     with started(["examples/memory/plan.py", "v5e-16"], 1) as [host]:
         assert host.process.wait() == 1
         assert "It does not fit" in host.output
+
+
+def test_the_guides_first_program_learns(tmp_path):
+    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/jax.md").read_text(), re.DOTALL)[1]
+    in_a_new_folder = f"import os; os.chdir({str(tmp_path)!r})\n{program}"
+    assert "[1. 1. 1. 1. 1. 1. 1. 1.]" in outputs(["-c", in_a_new_folder], 1, devices=4)[0]

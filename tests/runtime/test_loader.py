@@ -187,6 +187,7 @@ def test_examples_that_grain_filtered_out_are_refused(mesh):
         ([1], {"seed": None}, "seed is None; use a whole number"),
         ([1], {"batch_axes": "fsdp"}, "name axes of the mesh data=1 x model=1"),
         ({"x": np.ones(3), "y": np.ones(4)}, {}, r"data\['x'\] is \[3\], data\['y'\] is \[4\]"),
+        ({"x": [[1, 2], [3]]}, {}, r"data\['x'\] is ragged; pad it"),
         ([{"text": "a"}], {}, r"data\['text'\] holds str"),
         ([[1, 2], [3]], {}, r"is int64\[1\] in example 1, but was int64\[2\] before"),
         ([[1], [2], [3, 4]], {}, r"is int64\[2\] in step 1 of process 0"),
@@ -210,6 +211,11 @@ def test_a_stream_given_to_a_loader_is_pointed_to_feed(mesh):
 def test_a_dict_of_splits_is_refused_before_it_is_read(mesh):
     with pytest.raises(TypeError, match=r"data\['train'\] is a Dataset; .* pass it as the dataset"):
         Loader({"train": hugging_face_dataset()}, mesh, 2)
+
+
+def test_a_column_that_lists_its_rows_is_refused_and_not_read_crosswise(mesh):
+    with pytest.raises(TypeError, match=r"data\['ids'\] is a list of 11 arrays .* np.stack"):
+        Loader({"ids": list(TOKENS)}, mesh, 2)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

@@ -96,3 +96,18 @@ def test_a_checkpointer_without_orbax_says_what_to_install():
     with started(["-c", code], 1) as [host]:
         assert host.process.wait() == 1
         assert "run `pip install orbax-checkpoint`" in host.output
+
+
+RUNS_AHEAD = """
+import os, jax, numpy as np
+from spmd.jax import Loader, make_mesh
+if hasattr(os, "sched_setaffinity"): os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+[(_, x, _)] = Loader(np.ones((512, 256), np.float32), make_mesh(), 512)
+step, w = jax.jit(lambda w, x: (x.T @ (x @ w)) / x.size), np.ones(256, np.float32)
+for _ in range(200): w = step(w, x)
+print("ended with", w[0])
+"""
+
+
+def test_a_loop_that_reads_no_result_does_not_deadlock_on_more_devices_than_cores():
+    assert "ended with 1.0" in outputs(["-c", RUNS_AHEAD], 1, devices=4)[0]

@@ -42,13 +42,15 @@ class Connection:
 
 
 class Supervised:
-    def __init__(self, folder, command, python, env, stdout):
+    def __init__(self, folder, command, python, env, stdout, processes):
         self.folder = folder
         variables = {SECRET_VARIABLE: "secret", POD_UID_VARIABLE: "uid", "SPMD_PROCESS_ID": "0"}
         variables |= {"JAX_NUM_PROCESSES": "1", "JAX_PROCESS_ID": "0"}
         with socket.create_server(("127.0.0.1", 0)) as listener, (folder / "log").open("wb") as log:
             self.port = listener.getsockname()[1]
-            launch = Launch(1, listen_fd=listener.fileno())
+            launch = Launch(
+                processes, ["SPMD_PROCESS_ID"], processes=processes, listen_fd=listener.fileno()
+            )
             self.process = subprocess.Popen(
                 [python, "-I", "-S", entry.__file__, launch.to_json(), *command],
                 cwd=folder,
@@ -85,8 +87,8 @@ class Supervised:
 def supervise(tmp_path):
     with contextlib.ExitStack() as stack:
 
-        def start(command, python=sys.executable, env=None, stdout=None):
-            supervised = Supervised(tmp_path, command, python, env or {}, stdout)
+        def start(command, python=sys.executable, env=None, stdout=None, processes=1):
+            supervised = Supervised(tmp_path, command, python, env or {}, stdout, processes)
             stack.enter_context(supervised.process)  # Closing its input ends it.
             return supervised
 

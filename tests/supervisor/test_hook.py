@@ -67,6 +67,19 @@ def test_a_failure_is_reported_while_the_process_still_waits_to_exit(joined, bod
     assert (supervised.folder / "joined").read_text() == "127.0.0.1:1 1 0\n"
 
 
+def test_a_process_dials_only_once_the_coordinator_listens(joined):
+    body = """
+import socket, threading
+coordinator = socket.socket()
+coordinator.bind(("127.0.0.1", 0))
+threading.Timer(0.3, coordinator.listen).start()
+jax.distributed.initialize("127.0.0.1:%d" % coordinator.getsockname()[1], 2, 1)
+socket.create_connection(coordinator.getsockname())
+os._exit(0)
+"""
+    assert joined(body).report(attempt=0, state=IDLE).succeeded
+
+
 def test_exit_zero_is_no_failure(joined):
     supervised = joined("import atexit; atexit.unregister(time.sleep); sys.exit(0)")
     assert supervised.report(attempt=0, state=IDLE).succeeded

@@ -83,7 +83,7 @@ def test_a_later_order_shortens_the_grace_period(supervise):
     supervised.order(STOP, grace_seconds=100_000)
     supervised.wrote("saving")
     supervised.order(STOP, grace_seconds=0)
-    assert supervised.report(state=IDLE).failure is None
+    assert supervised.report(attempt=0, state=IDLE).failure is None
 
 
 def test_sigterm_is_reported_and_forwarded_and_keeps_the_commands_status(supervise):
@@ -133,6 +133,34 @@ def test_the_step_is_found_in_output_and_progress_bars(supervise):
     body = r"print('step 7 loss 2.5'); print('\rstep 1,200\rstep 1,201\r', end='', file=sys.stdout)"
     report = supervise(script(body)).run_to_the_end(step_pattern=r"^step ([\d,]+)")
     assert (report.step, report.source, report.advanced) == (1201, wire.PATTERN, True)
+
+
+def test_a_line_on_the_other_stream_does_not_split_a_step(supervise):
+    command = script("""
+        for stream, words in [(1, "step "), (2, "99 warnings\\n"), (1, "2\\n")]:
+            os.write(stream, words.encode())
+            while not open("log").read().endswith(words): time.sleep(0.01)
+    """)
+    assert supervise(command).run_to_the_end(step_pattern=r"step (\d+)").step == 2
+
+
+def test_the_processes_of_a_host_do_not_split_each_others_lines_or_steps(supervise):
+    command = script("""
+        for step in range(3000): print("step", step, "of process", host)
+    """)
+    supervised = supervise(command, processes=2)
+    assert supervised.run_to_the_end(step_pattern=r"step (\d+)").step == 2999
+    lines = [f"step {step} of process {process}" for step in range(3000) for process in (0, 1)]
+    assert sorted(supervised.log().splitlines()) == sorted(lines)
+
+
+def test_a_line_with_no_end_still_shows_when_a_host_has_several_processes(supervise):
+    command = script("""
+        if host == 0:
+            while "." not in open("log").read(): print(end="."); time.sleep(0.05)
+            print(end="last words"); os._exit(3)
+    """)
+    assert supervise(command, processes=2).run_to_the_end().failure.detail.endswith(".last words")
 
 
 def test_a_burst_of_long_lines_does_not_cost_an_ordinary_pattern_its_place(supervise):

@@ -10,6 +10,7 @@ from tests.testcluster.layout import (
     CACHING_DNS,
     CHIPS_PER_NODE,
     CONTROL_PLANE,
+    LOGS,
     NODES,
     PKI,
     SERVICE_RANGE,
@@ -19,6 +20,8 @@ from tests.testcluster.layout import (
 )
 
 READY = STATE / "ready"
+# The operator's requests as the API server saw them, but for those on its Lease.
+AUDIT_LOG = LOGS / "audit"
 _ETCD = "http://127.0.0.1:2379"
 
 
@@ -88,9 +91,23 @@ def _start_api_server():
         kubelet_client_key=pki.key("admin"),
         kubelet_certificate_authority=pki.CA,
         kubelet_preferred_address_types="InternalIP",
+        audit_policy_file=_audit_policy(),
+        audit_log_path=AUDIT_LOG,
+        audit_log_maxsize=10_000,
     )
     start_daemon("apiserver", "kube-apiserver", *server)
     retry("kubectl", "get", "--raw", "/readyz")
+
+
+def _audit_policy():
+    rules = [
+        {"level": "None", "resources": [{"group": "coordination.k8s.io"}]},
+        {"level": "Metadata", "userGroups": ["system:serviceaccounts:spmdjob-system"]},
+    ]
+    policy = {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}
+    path = STATE / "audit.json"
+    path.write_text(json.dumps(policy | {"omitStages": ["RequestReceived", "ResponseStarted"]}))
+    return path
 
 
 def _start_controllers():

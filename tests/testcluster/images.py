@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.testcluster.commands import retry, run, start_daemon
@@ -44,7 +45,9 @@ def build():
         "TAG": "dev",
     }
     print("Building the images", flush=True)
-    run(ROOT / "images" / "build", env=os.environ | settings)
+    with ThreadPoolExecutor() as pool:
+        script, env = ROOT / "images" / "build", os.environ | settings
+        list(pool.map(lambda name: run(script, name, env=env), ["torch-xla", "jax", "operator"]))
     stock = ["--target=dependencies", f"--build-arg=BASE={PYTHON}", "--build-arg=VARIANT=cpu"]
     stock += ["--layers", "--file=images/jax/Containerfile", f"--tag={STOCK_JAX}"]
     run(*_BUILDAH, "build", *options, *stock, ROOT, cwd=ROOT)
@@ -104,13 +107,20 @@ def unpack():
     """)
     containerd = start_daemon("import", "unshare", "--mount", "containerd", "--config", config)
     ctr = ["ctr", "--address", socket, "--namespace", "k8s.io"]
-    try:
-        retry(*ctr, "version")
-        for image in (PAUSE, NO_PYTHON, PYTHON, OPERATOR, STOCK_JAX, JAX, TORCH_XLA):
-            archive = STATE / "image.tar"
+
+    def load(*images):
+        archive = STATE / f"{Path(images[0]).name.partition(':')[0]}.tar"
+        for image in images:
             run(*_BUILDAH, "push", image, f"docker-archive:{archive}:{image}")
             run(*ctr, "images", "import", archive)
             archive.unlink()
+
+    try:
+        retry(*ctr, "version")
+        load(PAUSE, NO_PYTHON, PYTHON)
+        # Side by side, those that share no layer but the base's.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda kin: load(*kin), [[TORCH_XLA], [STOCK_JAX, JAX, OPERATOR]]))
     finally:
         containerd.terminate()
         containerd.wait()

@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 from tests.testcluster.commands import run
@@ -25,6 +26,7 @@ _DEBIAN = {
     "tini": "tini-static",
 }
 _CONDA_FORGE = ROOT / "constraints" / "cluster.txt"
+_APT = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
 
 
 def obstacle():
@@ -35,7 +37,8 @@ def obstacle():
         return "the test cluster needs root, for its namespaces and cgroups"
     if subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode:
         return "the test cluster needs to make namespaces, which this machine forbids"
-    if (missing := _missing_packages()) and not shutil.which("apt-get"):
+    missing = _missing_packages() + ["promtool"] * (not _has_promtool())
+    if missing and not shutil.which("apt-get"):
         return f"the test cluster needs these Debian packages: {' '.join(missing)}"
     if not _tools_are_current() and not shutil.which("micromamba"):
         return "the test cluster needs micromamba, to install Kubernetes from conda-forge"
@@ -45,17 +48,36 @@ def obstacle():
 def install():
     if missing := _missing_packages():
         print(f"Installing {' '.join(missing)}", flush=True)
-        apt = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
-        # Not checked: an unrelated source that cannot be reached must not stop the install.
-        subprocess.run([*apt, "update"], capture_output=True, check=False)
+        _update_package_lists()
         quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-        run(*apt, "install", "--yes", "--no-install-recommends", *missing, env=quiet)
+        run(*_APT, "install", "--yes", "--no-install-recommends", *missing, env=quiet)
     if not _tools_are_current():
-        print("Installing Kubernetes, etcd, CoreDNS and Helm", flush=True)
+        print("Installing Kubernetes and its tools", flush=True)
         shutil.rmtree(TOOLS, ignore_errors=True)
         channel = ["--override-channels", "--channel", "conda-forge"]
         run("micromamba", "create", "--yes", "--prefix", TOOLS, *channel, "--file", _CONDA_FORGE)
         shutil.copy(_CONDA_FORGE, TOOLS)
+    if not _has_promtool():
+        _unpack_promtool()
+
+
+def _update_package_lists():
+    # Not checked: an unrelated source that cannot be reached must not stop the install.
+    subprocess.run([*_APT, "update"], capture_output=True, check=False)
+
+
+def _unpack_promtool():
+    """conda-forge lacks it. Debian 12 has it in a package that, if installed, starts a server."""
+    _update_package_lists()
+    package = "promtool" if run("apt-cache", "search", "^promtool$").strip() else "prometheus"
+    with tempfile.TemporaryDirectory() as folder:
+        run(*_APT, "download", package, cwd=folder)
+        run("dpkg-deb", "--extract", *Path(folder).glob("*.deb"), folder)
+        shutil.copy(Path(folder, "usr/bin/promtool"), TOOLS / "bin")
+
+
+def _has_promtool():
+    return (TOOLS / "bin" / "promtool").exists() or shutil.which("promtool")
 
 
 def _missing_packages():

@@ -18,13 +18,14 @@ PEER_ERROR = "JaxRuntimeError: Gloo all-reduce failed: Connection closed by peer
 class Gang:
     """Hosts are named by process id. By default there are two slices of two."""
 
-    def __init__(self, **spec):
+    def __init__(self, *, started=True, **spec):
         self.job = job(**spec if "hosts" in spec else {"accelerator": "v4-16", "slices": 2} | spec)
         self.shape = self.job.spec.shape
         self.ids = list(self.shape.host_ids())
         self.now, self.hosts, self.events, self.writes = 1000.0, {}, [], 0
         self.surroundings = {}
-        self.start()
+        if started:
+            self.start()
 
     @property
     def status(self):

@@ -12,6 +12,7 @@ from spmd_supervisor import wire
 from spmd_supervisor.wire import Fault, Report
 from spmdjob.api.status import Phase, Status
 from spmdjob.gang.decide import decide
+from spmdjob.gang.launching import is_launched
 from spmdjob.gang.world import Host, Node, Pod, Trouble, World
 from tests.jobs import job
 
@@ -29,6 +30,8 @@ class Machine:
     gone_at: float | None = None
     died_at: float | None = None
     hung: bool = False
+    # The supervisor has started, which the kubelet says only later.
+    started: bool = False
 
     @property
     def busy(self):
@@ -36,7 +39,7 @@ class Machine:
 
     @property
     def answers(self):
-        return self.pod.running and self.died_at is None
+        return self.started and not self.pod.finished and self.died_at is None
 
     def change(self, **fields):
         self.report = replace(self.report, **fields)
@@ -140,7 +143,9 @@ class Simulation:
             elif pod.expired:
                 machine.end()
             elif not pod.running and not pod.finished and self.chance.random() < 0.5:
-                machine.pod = replace(pod, running=True, node=f"node-{pod.uid}", address="ip")
+                running = machine.started or self.chance.random() < 0.5
+                machine.pod = replace(pod, running=running, node=f"node-{pod.uid}", address="ip")
+                machine.started = True
 
     def tick_training(self):
         attempt = self.status.attempt
@@ -225,18 +230,19 @@ class Simulation:
         for host_id, pod in operator.pods.items():
             machine = self.machines.get(host_id)
             machine = machine if machine and machine.pod.uid == pod.uid else None
-            if machine and machine.answers and pod.running and self.chance.random() < 0.9:
+            if machine and machine.answers and pod.address and self.chance.random() < 0.9:
                 operator.reports[pod.uid] = machine.report
                 operator.silent_since[pod.uid] = None
             elif operator.silent_since.get(pod.uid) is None:
                 operator.silent_since[pod.uid] = self.now
             silent = operator.silent_since[pod.uid]
+            started = pod.running or (pod.uid in operator.reports and not pod.finished)
             noticed = machine and machine.died_at and machine.died_at + 45
             hosts[host_id] = Host(
                 pod,
                 operator.reports.get(pod.uid),
                 connected=silent is None,
-                silent_since=silent if pod.running else None,
+                silent_since=silent if started else None,
                 node=Node(noticed if noticed and noticed < self.now else None),
             )
         return World(self.now, self.job.spec.shape, hosts)
@@ -307,7 +313,7 @@ class Simulation:
             assert (after.phase, after.failures) == (before.phase, before.failures), (
                 "final is final"
             )
-        if after.phase is Phase.RUNNING:
+        if is_launched(after):
             self.ordered_to_run |= {after.attempt}
         assert after.attempt >= before.attempt
         attempts = [failure.attempt for failure in after.failures]

@@ -6,7 +6,8 @@ import pytest
 
 from spmd_supervisor import wire
 from spmdjob.api.status import FailureKind
-from spmdjob.cli.wording import exit_code
+from spmdjob.cli.views.narration import exit_code
+from spmdjob.gang.decide import look_seconds
 from spmdjob.gang.world import Node, Trouble
 from tests.unit.gang import PEER_ERROR, Gang
 
@@ -49,6 +50,47 @@ def test_a_supervisor_that_answers_counts_as_up_before_the_kubelet_says_so():
     assert gang.decide().phase == "Restarting", "it has to confirm the stop"
     gang.obey()
     assert (gang.decide().phase, gang.actions.delete) == ("Failed", ()), "its logs are kept"
+
+
+def test_a_node_that_dies_before_its_kubelet_says_that_the_pod_runs_costs_nothing():
+    gang = Gang(hosts=2)
+    gang.pod(1, running=False)
+    gang.silence(1)
+    gang.fail(0, PEER_ERROR)
+    failure = gang.settle(after=31)
+    assert (failure.host, failure.reason, gang.status.restarts) == (1, "Unresponsive", 0)
+
+
+def test_peers_get_time_to_save_when_a_signalled_host_ends_before_it_is_heard():
+    gang = Gang(hosts=2)
+    gang.pod(1, running=False, finished=True, ending=Trouble("Terminated", "it was ended"))
+    gang.decide()
+    assert gang.actions.order == wire.Order(0, wire.STOP, grace_seconds=30)
+
+
+def launched_before_the_kubelets_word():
+    gang = Gang(hosts=2, started=False, restart={"maxRestarts": 0})
+    gang.decide()
+    gang.obey()
+    gang.pod(1, running=False)
+    assert (gang.decide().phase, gang.actions.order.action) == ("Starting", wire.RUN)
+    return gang
+
+
+def test_processes_start_before_the_kubelets_word_but_the_verdict_waits_so_that_logs_can_be_read():
+    gang = launched_before_the_kubelets_word()
+    gang.report(0, 1, fresh=True, state=wire.IDLE, succeeded=True)
+    assert (gang.decide(after=1).phase, gang.actions.order.action) == ("Starting", wire.RUN)
+    gang.pod(1, running=True)
+    assert gang.decide().phase == "Succeeded"
+    assert [event.reason for event in gang.events] == ["Started", "Succeeded"]
+
+
+def test_a_kubelet_that_never_says_so_does_not_leave_a_job_unwatched():
+    gang = launched_before_the_kubelets_word()
+    assert gang.decide(after=9).phase == "Starting"
+    assert gang.decide(after=2).phase == "Running"
+    assert [event.reason for event in gang.events] == ["Started"]
 
 
 def test_no_attempt_starts_while_a_host_still_runs_the_last():
@@ -317,3 +359,10 @@ def test_status_stays_small_however_much_fails():
         gang.start()
     assert [failure.attempt for failure in gang.status.failures] == [3, 4, 5, 6, 7]
     assert len(gang.status.model_dump_json()) < 30_000
+
+
+def test_many_jobs_are_each_looked_at_less_often_but_not_one_that_is_recovering():
+    gang = Gang()
+    assert [look_seconds(gang.status, 4, jobs) for jobs in (1, 50, 200, 5000)] == [1, 1, 4, 10]
+    gang.fail(0)
+    assert look_seconds(gang.decide(), 4, 5000) == 1

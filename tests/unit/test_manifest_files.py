@@ -5,9 +5,11 @@ import subprocess
 
 import pytest
 import yaml
+from jsonschema import Draft7Validator
 
-from spmdjob.cli.exits import Invalid
-from spmdjob.cli.manifest import load_job
+from spmdjob.errors import Invalid
+from spmdjob.manifest.loading import load_job
+from tests.jobs import BAD, GOOD
 from tests.testcluster.layout import ROOT
 
 CLEAN = """\
@@ -20,6 +22,14 @@ spec:
   command: [python, é.py, 2026-01-01]
 """
 AS_DATA = yaml.safe_load(CLEAN.replace("2026-01-01", "'2026-01-01'"))
+PRINTED = {
+    "name": "job",
+    "uid": "1",
+    "resourceVersion": "2",
+    "creationTimestamp": "2026-01-01T00:00:00Z",
+    "managedFields": [{}],
+    "annotations": {"kubectl.kubernetes.io/last-applied-configuration": "{}"},
+}
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 
 
@@ -45,8 +55,10 @@ def load(tmp_path, monkeypatch):
         f"# note\n---\nkind: ConfigMap\n---\n{CLEAN}---\n",
         CLEAN.replace("  image: example", "  <<: {image: example}"),
         CLEAN + "status: {phase: Failed}\n",
+        json.dumps(AS_DATA, indent="\t").encode("utf-16"),
+        yaml.safe_dump({"kind": "List", "items": [AS_DATA | {"metadata": PRINTED}]}),
     ],
-    ids=["CRLF", "BOM", "UTF-16", "JSON", "several documents", "merge key", "with a status"],
+    ids=["CRLF", "BOM", "UTF-16", "JSON", "documents", "merge", "status", "UTF-16 JSON", "get"],
 )
 def test_every_spelling_gives_the_same_job(load, content):
     assert load(content) == load(CLEAN)
@@ -68,7 +80,12 @@ def test_every_spelling_gives_the_same_job(load, content):
         (CLEAN + "  mesh: [{name: a, size: 5}]\n", "needs 5 devices, but the job has 16"),
         (CLEAN.replace("  image: example\n", ""), "job.yaml:4: spec.image: is required"),
         (CLEAN.replace("example", "{{ .image }}"), "job.yaml:6: a key must be plain text"),
-        (CLEAN + "  template: {spec: {hostname: a}}\n", "hostname cannot be set"),
+        (CLEAN + "  template: {spec: {hostname: a}}\n", "job.yaml:8: template.spec.hostname can"),
+        (CLEAN + "slices: 2\n", "job.yaml:8: slices: belongs under spec"),
+        (CLEAN.replace("job}", "job, lables: {}}"), "3: metadata.lables: unknown field; did you"),
+        (CLEAN + "  template: {metadata: {labels: {on: a}}}\n", "one of its keys as true"),
+        (CLEAN + "  template: {spec: {priority: .inf}}\n", "8: spec.template.spec.priority: inf"),
+        (CLEAN + "  env: {A: b}\n", "job.yaml:8: spec.env: must be a list, as in a container"),
         (CLEAN.replace("SPMDJob", "JobSet"), "no document with `kind: SPMDJob`; it has JobSet"),
         (f"{CLEAN}---\n{CLEAN}", "holds 2 SPMDJobs"),
         (CLEAN.replace("é.py", '"a\\0"'), "cannot hold a NUL"),
@@ -76,6 +93,9 @@ def test_every_spelling_gives_the_same_job(load, content):
         (CLEAN.encode("latin-1"), "save it as UTF-8"),
         (BOMB, "once its aliases are expanded"),
         ("a: &a [*a]", "once its aliases are expanded"),
+        (f"[{'1,' * 2**20}]", "it has over 20000 values"),
+        (CLEAN + "  suspend: !!bool maybe\n", "does not fit its !!tag"),
+        (CLEAN + "  slices: !!int ''\n", "does not fit its !!tag"),
         ("[" * 5000, "not valid YAML"),
         ("#" * 2**22, "larger than 3 MiB"),
     ],
@@ -85,6 +105,31 @@ def test_a_wrong_file_is_refused_with_the_line_and_the_fix(load, content, words)
     with pytest.raises(Invalid) as refusal:
         load(content)
     assert words in str(refusal.value)
+
+
+def test_json_may_spell_a_character_as_two_escapes(load):
+    spec = AS_DATA["spec"] | {"command": ["echo", "\N{ROCKET}"]}
+    assert load(json.dumps(AS_DATA | {"spec": spec})).spec.command == spec["command"]
+
+
+def test_objects_that_will_not_be_applied_are_named(tmp_path):
+    (tmp_path / "job.yaml").write_text(f"kind: ConfigMap\n---\n{CLEAN}")
+    assert "also holds ConfigMap" in spmdjob("render", tmp_path / "job.yaml").stderr
+
+
+SCHEMA = Draft7Validator(json.loads((ROOT / "docs/spmdjob.schema.json").read_text()))
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_the_editors_schema_takes_a_good_job(name):
+    SCHEMA.validate(GOOD[name])
+
+
+@pytest.mark.parametrize(
+    "name", ["a misspelt field", "text for a number", "no image", "a mesh as a map", "no slices"]
+)
+def test_the_editors_schema_marks_a_wrong_field(name):
+    assert not SCHEMA.is_valid(BAD[name][0])
 
 
 def spmdjob(*arguments):
@@ -104,7 +149,7 @@ def test_render_prints_the_same_objects_each_time():
     [
         (["render", "absent.yaml"], "cannot read absent.yaml: No such file"),
         (["run", "examples", "--local"], "cannot read examples: Is a directory"),
-        (["run", "examples/lm/job.yaml"], "add --local"),
+        (["run", "examples/lm/job.yaml", "--slices", "2"], "need --local"),
         (["run", "examples/lm/job.yaml", "--local", "--hosts", "0"], "--hosts"),
     ],
 )

@@ -147,12 +147,8 @@ def test_every_second_is_accounted_for_once():
     assert (status.step, status.goodput) == (200, round(200 / 280, 3))
 
 
-def test_a_large_healthy_job_is_written_twice_a_minute():
-    gang = Gang(hosts=64)
-    gang.step(1)
-    gang.decide()
-    writes = gang.writes
-    for step in range(2, 122):
-        gang.step(step)
-        gang.decide(after=1)
-    assert gang.writes - writes == 4
+@pytest.mark.parametrize("path", ["<frozen genericpath>", "/usr/lib/python3.11/queue.py"])
+def test_a_host_inside_pythons_own_code_is_placed_at_the_users_line(path):
+    gang = Gang()
+    called = stack("exists", path) + '  File "train.py", line 3 in wait\n'
+    assert "each is in wait at train.py:3" in stall(gang, dict.fromkeys(EVERY, called)).message

@@ -9,6 +9,16 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{/* Given the root and the user's own labels, which win. */}}
+{{- define "spmdjob.labelsWith" -}}
+{{ mergeOverwrite (include "spmdjob.labels" (first .) | fromYaml) (last . | default dict) | toJson }}
+{{- end }}
+
+{{/* The Service's name, and so Prometheus' `job` label. */}}
+{{- define "spmdjob.metricsName" -}}
+{{ .Release.Name }}-metrics
+{{- end }}
+
 {{- define "spmdjob.metadata" -}}
 name: {{ .Release.Name | quote }}
 namespace: {{ .Release.Namespace | quote }}

@@ -114,6 +114,21 @@ spec:
                   type: string
                 minItems: 1
                 type: array
+              code:
+                description: A folder that `spmdjob run --code` has sent. It is each host's working directory,
+                  /code.
+                properties:
+                  secrets:
+                    description: The Secrets that hold the parts of its archive, in order.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                required:
+                - secrets
+                type: object
               env:
                 description: Environment variables. A value here wins over an injected one.
                 items:
@@ -294,8 +309,8 @@ spec:
                 description: Delete the job, and so its logs, this long after it has succeeded or failed.
               suspend:
                 description: True gives the hosts time to save, then removes the pods. False starts them
-                  again. While it is true, slices, mesh, image, command, env, template and capacity may
-                  change.
+                  again. While it is true, slices, mesh, image, command, code, env, template and capacity
+                  may change.
                 type: boolean
                 default: false
             required:
@@ -606,6 +621,10 @@ spec:
                 || self.command == oldSelf.command))'
               message: cannot change unless the job is suspended; first set spec.suspend to true
               fieldPath: .command
+            - rule: '!(!oldSelf.suspend) || (has(self.code) == has(oldSelf.code) && (!has(self.code) ||
+                self.code == oldSelf.code))'
+              message: cannot change unless the job is suspended; first set spec.suspend to true
+              fieldPath: .code
             - rule: '!(!oldSelf.suspend) || (has(self.env) == has(oldSelf.env) && (!has(self.env) || self.env
                 == oldSelf.env && self.env.map(e, e.name) == oldSelf.env.map(e, e.name)))'
               message: cannot change unless the job is suspended; first set spec.suspend to true
@@ -647,6 +666,9 @@ spec:
               step:
                 type: integer
                 description: The latest step, if the job reports steps.
+              stepSeconds:
+                type: number
+                description: How long a step has lately taken.
               goodput:
                 type: number
                 description: The share of the time since placement, from 0 to 1, that went to new steps.

@@ -38,7 +38,9 @@ spec:
             - {{ printf "--pool-label=%s" .Values.placement.poolLabel | quote }}
             - --placement-seconds={{ .Values.placement.patienceSeconds }}
             - --log-level={{ .Values.logLevel }}
+            - --log-format={{ .Values.logFormat }}
           ports:
+            # It also serves /metrics.
             - name: probes
               containerPort: 8080
           # Ready: it can read the Lease and, if it leads, sees jobs, pods and nodes.

@@ -11,13 +11,13 @@ import hashlib
 import itertools
 import json
 import logging
-import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
 from spmd.errors import DisagreementError, PeerError
+from spmd.wording import name_process, name_some
 
 _log = logging.getLogger("spmd")
 
@@ -25,7 +25,6 @@ _log = logging.getLogger("spmd")
 # heartbeats end the job if it dies. It is cut into pieces so that signals are handled.
 _POLL_SECONDS = 2.0
 _COMPLAIN_SECONDS = 60.0
-_NAMES_SHOWN = 4
 
 _rounds: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
@@ -54,7 +53,7 @@ class Gang:
     def __init__(self, store: Store | None, process: int, members: Iterable[int]) -> None:
         self.process = process
         self.members = sorted(set(members))
-        self.host = f"process {process} on {socket.gethostname()}"
+        self.host = name_process(process)
         self._store = store
         self._name = hashlib.sha256(repr(self.members).encode()).hexdigest()[:12]
         self._rounds = _rounds[self._name]
@@ -170,8 +169,3 @@ def require_same(settings_by_host: Mapping[str, Mapping[str, str]]) -> None:
         raise DisagreementError(
             f"hosts disagree on {'; and on '.join(differences)}. Make it the same on every host"
         )
-
-
-def name_some(names: list[str], separator: str = ", ") -> str:
-    more = len(names) - _NAMES_SHOWN
-    return separator.join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

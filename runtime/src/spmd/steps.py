@@ -96,6 +96,14 @@ def _own_clock() -> float:
     return time.monotonic() - Gang.seconds_in_rounds
 
 
+def was_trained(step: int) -> None:
+    """A pass that is behind a trained step is not the training, though it may have begun first.
+
+    Such is an iterator that was kept after one look at a batch. Its step must not be the job's.
+    """
+    _passes.sort(key=lambda candidate: (candidate.step or 0) < step)
+
+
 def order_of(step: int) -> DataOrder | None:
     """The order of the data that the loop took this step from, if it came through here."""
     at_step = [candidate for candidate in _passes if candidate.step == step]

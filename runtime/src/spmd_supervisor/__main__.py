@@ -4,6 +4,8 @@ import os
 import sys
 
 TOO_OLD = 120
+# In place of LAUNCH. The command line of any later release may ask this of a running pod.
+PRINT_STACKS = "--stacks"
 
 
 def start() -> int:
@@ -13,6 +15,10 @@ def start() -> int:
         return TOO_OLD
     # Last, because in local mode this is site-packages, which must not shadow the standard library.
     sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    if sys.argv[1] == PRINT_STACKS:
+        from spmd_supervisor.stacks import print_stacks
+
+        return print_stacks()
     from spmd_supervisor.supervisor import main
 
     return main(sys.argv[1], sys.argv[2:])

@@ -131,10 +131,10 @@ class Attempt:
             self._fail_to_start(
                 wire.Fault(wire.CANNOT_RUN, time.time(), 1, faults.one_line(problem))
             )
-        elif await self._names_resolve(copies[0][1]):
+        elif await self._names_resolve(copies[0][1]) and await self._mark_the_log():
             # In a pod, in the volume that holds the supervisor: the image may be read-only.
             parent = None if self._launch.local else os.path.dirname(os.path.dirname(__file__))
-            with tempfile.TemporaryDirectory(prefix="attempt-", dir=parent) as folder:
+            with tempfile.TemporaryDirectory(prefix=notes.ATTEMPT_PREFIX, dir=parent) as folder:
                 if self._start(copies, folder):
                     await self._watch()
                 await self._finish()
@@ -150,13 +150,19 @@ class Attempt:
             await asyncio.wait([self._resolving])
         return not self._stopped
 
-    def _start(self, copies: list[tuple[list[str], dict[str, str]]], folder: str) -> bool:
+    async def _mark_the_log(self) -> bool:
+        """The mark divides both streams, so it must be out before the command can print."""
         if self.number > 0 and not self._launch.local:
             self._output.remark(f"attempt {self.number} starts")
+            await self._output.drain(_DRAIN_SECONDS)
+        return not self._stopped
+
+    def _start(self, copies: list[tuple[list[str], dict[str, str]]], folder: str) -> bool:
         self._output.forget()
         for index, (command, env) in enumerate(copies):
             try:
-                self._children.append(Child(command, env, f"{folder}/{index}", self._output))
+                streams = self._output.streams[index]
+                self._children.append(Child(command, env, f"{folder}/{index}", *streams))
             except (OSError, ValueError) as error:
                 self._fail_to_start(faults.cannot_run(command[0], error, time.time()))
                 return False
@@ -211,7 +217,8 @@ class Attempt:
     async def _answer(self, request: int) -> None:
         stacks = ""
         if request and self._report.state == wire.RUNNING:
-            stacks = await collect_stacks([child.folder for child in self._children])
+            folders = [child.folder for child in self._children]
+            stacks = await collect_stacks(folders, processes.of_command(processes.parents()))
         self._change(stacks_request=request, stacks=stacks)
 
     def _change(self, **fields: object) -> None:

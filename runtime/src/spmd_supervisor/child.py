@@ -9,7 +9,6 @@ import time
 from dataclasses import replace
 
 from spmd_supervisor import faults, notes, processes, wire
-from spmd_supervisor.output import Output
 from spmd_supervisor.progress import Progress
 
 _NOTE_BYTES = 256 * 1024
@@ -17,7 +16,7 @@ _NOTE_BYTES = 256 * 1024
 
 class Child:
     def __init__(
-        self, command: list[str], env: dict[str, str], folder: str, output: Output
+        self, command: list[str], env: dict[str, str], folder: str, stdout: int, stderr: int
     ) -> None:
         """Raises OSError or ValueError if the command cannot be run."""
         os.mkdir(folder)
@@ -33,8 +32,8 @@ class Child:
             command,
             env={**env, notes.FOLDER_VARIABLE: folder, notes.READER_VARIABLE: str(os.getpid())},
             stdin=subprocess.DEVNULL,
-            stdout=output.stdout,
-            stderr=output.stderr,
+            stdout=stdout,
+            stderr=stderr,
             preexec_fn=os.setpgrp,
         )
         self.pid = self._process.pid

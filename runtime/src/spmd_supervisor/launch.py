@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 # Passed to the supervisor alone; the command never sees them.
 SECRET_VARIABLE = "SPMD_SUPERVISOR_SECRET"
@@ -47,7 +48,7 @@ class Launch:
         return self.listen_fd is not None
 
     def to_json(self) -> str:
-        stated = {name: value for name, value in asdict(self).items() if value}
+        stated = {name: value for name, value in vars(self).items() if value}
         return json.dumps(stated, separators=(",", ":"))
 
     @classmethod
@@ -117,9 +118,17 @@ def _add_defaults(env: dict[str, str], launch: Launch) -> None:
     # GKE sets this on TPU nodes. Anywhere else, it keeps JAX and libtpu from asking a cloud
     # metadata address about a TPU that is not there.
     env.setdefault("TPU_SKIP_MDS_QUERY", "true")
+    devices = launch.devices // launch.processes
     # Also when a TPU-shaped job computes on the CPU, so that its mesh still fits.
     counted = "xla_force_host_platform_device_count" in env.get("XLA_FLAGS", "")
     if env.get("JAX_PLATFORMS") == "cpu" and not counted:
-        env.setdefault("JAX_NUM_CPU_DEVICES", str(launch.devices // launch.processes))
+        env.setdefault("JAX_NUM_CPU_DEVICES", str(devices))
+        # With fewer than two threads to a device, XLA deadlocks in a loop that reads no result.
+        if devices > 1 and _cores() < 2 * devices:
+            env.setdefault("PJRT_NPROC", str(2 * devices))
     # torch_xla's count. Only its CPU client reads it.
-    env.setdefault("CPU_NUM_DEVICES", str(launch.devices // launch.processes))
+    env.setdefault("CPU_NUM_DEVICES", str(devices))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

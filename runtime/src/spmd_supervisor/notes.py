@@ -12,6 +12,7 @@ import signal
 
 FOLDER_VARIABLE = "SPMD_NOTES_DIR"
 READER_VARIABLE = "SPMD_SUPERVISOR_PID"
+ATTEMPT_PREFIX = "attempt-"
 
 # Ignored by default, so it cannot harm a process that has become another program since.
 STACKS_SIGNAL = signal.SIGURG

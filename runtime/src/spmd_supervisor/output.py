@@ -3,6 +3,9 @@
 Threads do the copying, so a log reader that stops reading holds up the command, as it would with no
 supervisor, and never the supervisor's control. The pipes outlast every attempt and are never read
 to their end, since a process that cannot be killed may hold them open.
+
+Unbuffered Python writes each argument of `print` apart. So where a host has several processes, each
+has its own pipes, and the start of a line waits for its end.
 """
 
 from __future__ import annotations
@@ -13,22 +16,31 @@ import os
 import select
 import threading
 import time
+from collections.abc import Iterator
 
 _CHUNK = 64 * 1024
 _TAIL = 16 * 1024
 # Under a flood, older output is passed on without being searched for the step.
 _UNSEEN = 256 * 1024
+_UNFINISHED_SECONDS = 2
+_POLL_SECONDS = 0.01
 
 
 class Output:
-    def __init__(self) -> None:
+    def __init__(self, processes: int) -> None:
         self._lock = threading.Lock()
         self._tail = bytearray()
         self._unseen = bytearray()
+        self._unfinished: dict[int, bytes] = {}
         self._sources: list[int] = []
         self._busy: set[int] = set()
-        self.stdout = self._pipe_to(1, record=True)
-        self.stderr = self._pipe_to(2, record=True)
+        self._writing = {1: threading.Lock(), 2: threading.Lock()}
+        self._whole_lines = processes > 1
+        self._draining = False
+        # Each process's standard output and error.
+        self.streams = [
+            (self._pipe_to(1, record=True), self._pipe_to(2, record=True)) for _ in range(processes)
+        ]
         self._remarks = self._pipe_to(2, record=False)
         os.set_blocking(self._remarks, False)
 
@@ -40,9 +52,11 @@ class Output:
     def forget(self) -> None:
         with self._lock:
             self._tail.clear()
+            self._unfinished.clear()
             self._unseen.clear()
 
     def take_unseen(self) -> bytes:
+        """Whole lines, which a carriage return also ends. Output that ended none is a blank one."""
         with self._lock:
             unseen = bytes(self._unseen)
             self._unseen.clear()
@@ -58,11 +72,15 @@ class Output:
     async def drain(self, seconds: float) -> bool:
         """Whether, within this time, all that has been written has been passed on."""
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            if not select.select(self._sources, [], [], 0)[0] and not self._busy:
-                return True
-            await asyncio.sleep(0.01)
-        return False
+        self._draining = True
+        try:
+            while time.monotonic() < deadline:
+                if not select.select(self._sources, [], [], 0)[0] and not self._busy:
+                    return True
+                await asyncio.sleep(_POLL_SECONDS)
+            return False
+        finally:
+            self._draining = False
 
     def _pipe_to(self, destination: int, *, record: bool) -> int:
         source, sink = os.pipe()
@@ -75,16 +93,45 @@ class Output:
             # Busy from before the read, so that `drain` never misses a chunk in hand.
             select.select([source], [], [])
             self._busy.add(source)
-            chunk = os.read(source, _CHUNK)
-            if record:
-                with self._lock:
-                    for buffer, limit in ((self._tail, _TAIL), (self._unseen, _UNSEEN)):
-                        buffer += chunk
-                        del buffer[:-limit]
-            with contextlib.suppress(OSError):  # A closed log must not stop the training.
-                while chunk:
-                    chunk = chunk[os.write(destination, chunk) :]
+            for chunk in self._lines(source) if self._whole_lines else [os.read(source, _CHUNK)]:
+                if record:
+                    self._record(source, chunk)
+                self._write(destination, chunk)
             self._busy.discard(source)
+
+    def _lines(self, source: int) -> Iterator[bytes]:
+        """Runs of whole lines, until none is left half read. One that is slow or huge is cut."""
+        held, since = b"", time.monotonic()
+        while len(held) < _CHUNK:
+            if select.select([source], [], [], _POLL_SECONDS)[0]:
+                held += os.read(source, _CHUNK)
+            elif self._draining:
+                break
+            if end := max(held.rfind(b"\n"), held.rfind(b"\r")) + 1:
+                yield held[:end]
+                held, since = held[end:], time.monotonic()
+            if not held:
+                return
+            if time.monotonic() > since + _UNFINISHED_SECONDS:
+                break
+        yield held
+
+    def _write(self, destination: int, chunk: bytes) -> None:
+        # A closed log must not stop the training.
+        with self._writing[destination], contextlib.suppress(OSError):
+            while chunk:
+                chunk = chunk[os.write(destination, chunk) :]
+
+    def _record(self, source: int, chunk: bytes) -> None:
+        with self._lock:
+            self._tail += chunk
+            del self._tail[:-_TAIL]
+            # A line comes in pieces, and the other stream's must not land between them.
+            text = self._unfinished.get(source, b"") + chunk.replace(b"\r", b"\n")
+            lines, _, unfinished = text.rpartition(b"\n")
+            self._unfinished[source] = unfinished[:_CHUNK]
+            self._unseen += lines + b"\n"
+            del self._unseen[:-_UNSEEN]
 
 
 def last_lines(text: str, limit: int) -> str:

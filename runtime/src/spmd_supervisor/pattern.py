@@ -40,18 +40,15 @@ class StepPattern:
     def __init__(self, text: str) -> None:
         self.text = text
         self.problem = ""
-        self._partial = b""
 
     @property
     def in_use(self) -> bool:
         return bool(self.text) and not self.problem
 
     def steps(self, output: bytes) -> list[int]:
-        """The steps in the lines that `output` completes. A carriage return also ends a line."""
         if not self.in_use:
             return []
-        *lines, partial = (self._partial + output).replace(b"\r", b"\n").split(b"\n")
-        self._partial = partial[:_LONGEST_LINE]
+        lines = [line for line in output.split(b"\n") if line]
         matches = []
         try:
             with _time_limit():

@@ -4,19 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import glob
 import os
+import sys
 import time
 from collections.abc import Iterable
 
 from spmd_supervisor import notes, processes, wire
 
+NOTHING_RUNS = 3
 _PATIENCE_SECONDS = 3.0
 _SETTLE_SECONDS = 0.1
 
 
-async def collect_stacks(folders: Iterable[str]) -> str:
+def print_stacks() -> int:
+    """For `spmdjob stacks`, which runs this in the pod, beside the supervisor."""
+    volume = os.path.dirname(os.path.dirname(__file__))
+    folders = glob.glob(os.path.join(volume, f"{notes.ATTEMPT_PREFIX}*", "*"))
+    if not folders:
+        return NOTHING_RUNS
+    stacks = asyncio.run(collect_stacks(folders, set(processes.parents())))
+    sys.stdout.buffer.write(stacks.encode())
+    return 0
+
+
+async def collect_stacks(folders: Iterable[str], alive: set[int]) -> str:
     """As faulthandler prints them, with each process's main thread last."""
-    alive = processes.of_command(processes.parents())
     files = {
         pid: (folder, f"{pid}{notes.STACKS_SUFFIX}")
         for folder in folders

@@ -14,6 +14,7 @@ come from the user's pod: `decode` bounds every field that it accepts.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import hmac
 import json
@@ -170,7 +171,7 @@ class Report:
 
 
 def encode(message: Any) -> bytes:
-    return json.dumps(dataclasses.asdict(message), separators=(",", ":")).encode() + b"\n"
+    return json.dumps(message, default=vars, separators=(",", ":")).encode() + b"\n"
 
 
 def decode(kind: type[_Message], line: bytes) -> _Message:
@@ -181,16 +182,23 @@ def decode(kind: type[_Message], line: bytes) -> _Message:
     return _build(kind, fields)
 
 
+@functools.cache
+def _fields_of(kind: type) -> list[tuple[str, _Check, Any]]:
+    return [(spec.name, spec.metadata["check"], spec.default) for spec in dataclasses.fields(kind)]
+
+
 def _build(kind: type[_Message], fields: Any) -> _Message:
     if type(fields) is not dict:
         raise WireError(f"{kind.__name__} is not an object")
     values = {}
-    for spec in dataclasses.fields(kind):  # type: ignore[arg-type]
-        if spec.name in fields:
+    for name, check, default in _fields_of(kind):  # type: ignore[arg-type]
+        value = fields.get(name, default)
+        # Most of a report is at its defaults, which need no check. By type too, since 0 == False.
+        if value != default or type(value) is not type(default):
             try:
-                values[spec.name] = spec.metadata["check"](fields[spec.name])
+                values[name] = check(value)
             except WireError as error:
-                raise WireError(f"{kind.__name__}.{spec.name}: {error}") from None
+                raise WireError(f"{kind.__name__}.{name}: {error}") from None
     try:
         return kind(**values)
     except TypeError:

@@ -1,5 +1,6 @@
 """Building the plugin, and describing a TPU to it. This runs beside JAX and libtpu, in .venv."""
 
+import fcntl
 import json
 import shutil
 import subprocess
@@ -20,6 +21,13 @@ _HEADER = "tensorflow/include/xla/pjrt/c/pjrt_c_api.h"
 
 def build():
     """The plugin's path. It is compiled again when a source has changed."""
+    _CACHE.mkdir(parents=True, exist_ok=True)
+    with (_CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Both workers of `make test` need it.
+        return _build()
+
+
+def _build():
     header, plugin = _CACHE / "pjrt_c_api.h", _CACHE / "libbridge.so"
     if not header.exists():
         _fetch_header(header)
@@ -33,7 +41,6 @@ def build():
 
 
 def _fetch_header(header):
-    header.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
         wheel_only = ["--only-binary=:all:", "--python-version=3.12"]

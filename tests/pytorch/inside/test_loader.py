@@ -1,5 +1,7 @@
 import os
 import signal
+import time
+from multiprocessing import connection
 
 import pytest
 import torch
@@ -64,6 +66,17 @@ def test_a_workers_exception_names_the_example(mesh):
 
 def test_a_workers_death_is_an_error_and_not_the_end_of_the_data(mesh):
     dataset = Calls(lambda index: index if index < 13 else os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(RuntimeError, match=r"worker \(pid"):
+        list(Loader(dataset, mesh, 4, num_workers=1))
+
+
+def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named(mesh):
+    def die_slowly(to_parent, key):
+        to_parent.close()
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    dataset = Calls(lambda index: setattr(connection, "deliver_challenge", die_slowly) or index)
     with pytest.raises(RuntimeError, match=r"worker \(pid"):
         list(Loader(dataset, mesh, 4, num_workers=1))
 

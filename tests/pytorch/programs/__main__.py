@@ -26,6 +26,8 @@ def disagree():
 
 
 def raise_on(rank):
+    # All meet first: a host that is still in init() would fail there, in Gloo's words.
+    Loader(torch.zeros(64), make_mesh(), 32)
     if dist.get_rank() == rank:
         raise KeyError("no such file")
     Loader(torch.zeros(64), make_mesh(), 32)

@@ -1,5 +1,6 @@
 """The CustomResourceDefinition, generated from the models."""
 
+import functools
 from collections.abc import Iterable
 
 from spmdjob.api.base import GROUP, KIND, PLURAL, VERSION, Json
@@ -49,14 +50,15 @@ def custom_resource_definition() -> Json:
                     "storage": True,
                     "subresources": {"status": {}},
                     "additionalPrinterColumns": columns,
-                    "schema": {"openAPIV3Schema": _root_schema()},
+                    "schema": {"openAPIV3Schema": root_schema()},
                 }
             ],
         },
     }
 
 
-def _root_schema() -> Json:
+@functools.cache
+def root_schema() -> Json:
     schema = SPMDJob.model_json_schema()
     root = _structural(schema, "", schema.pop("$defs"), validation_rules())
     root["properties"] |= {
@@ -110,7 +112,15 @@ def _as_written(default: object) -> object:
 
 def field_names(path: Iterable[int | str]) -> list[str]:
     """The fields of the object at `path`, in which a number stands for a list's item."""
-    schema = _root_schema()
+    return list(field_schema(path).get("properties", ()))
+
+
+def field_schema(path: Iterable[int | str]) -> Json:
+    """Empty for a field that the CRD does not describe."""
+    schema = root_schema()
     for step in path:
-        schema = schema["items"] if isinstance(step, int) else schema["properties"][step]
-    return list(schema["properties"])
+        below = (
+            schema.get("items") if isinstance(step, int) else schema.get("properties", {}).get(step)
+        )
+        schema = below or {}
+    return schema

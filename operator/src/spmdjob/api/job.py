@@ -22,6 +22,7 @@ class Metadata(Model):
     namespace: str | None = None
     uid: str | None = None
     labels: dict[str, str] | None = None
+    annotations: dict[str, str] | None = None
     creation_timestamp: Time | None = None
     generation: int | None = None
     resource_version: str | None = None
@@ -40,6 +41,10 @@ class SPMDJob(Model):
     @property
     def name(self) -> str:
         return self.metadata.name
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status is not None and self.status.phase.final
 
     @classmethod
     def from_manifest(cls, manifest: Json) -> Self:

@@ -1,5 +1,6 @@
 """How many slices, hosts and devices a job has, and what each host is called."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -55,6 +56,13 @@ class Shape:
     @property
     def devices(self) -> int:
         return self.hosts * self.devices_per_host
+
+    @property
+    def chips(self) -> int | None:
+        """TPU chips, of which some hold two devices, or GPUs. A CPU job has none."""
+        if self.tpu:
+            return self.slices * math.prod(self.tpu.topology)
+        return self.devices if self.gpu else None
 
     @property
     def multi_host_tpu(self) -> bool:

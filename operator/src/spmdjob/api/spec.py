@@ -22,7 +22,7 @@ FIXED_FIELDS = (
     "processesPerHost",
     "checkpointDir",
 )
-SUSPENDED_FIELDS = ("slices", "mesh", "image", "command", "env", "template", "capacity")
+SUSPENDED_FIELDS = ("slices", "mesh", "image", "command", "code", "env", "template", "capacity")
 
 _HostCount = Annotated[StrictInt, Field(ge=1, le=MAX_HOSTS)]
 _Seconds = Annotated[StrictInt, Field(ge=1, le=2**31 - 1)]
@@ -56,6 +56,13 @@ class EnvVar(Model):
         if self.value and self.value_from is not None:
             raise ValueError(f"{self.name} has both value and valueFrom; keep one")
         return self
+
+
+class Code(Model):
+    """A folder that `spmdjob run --code` has sent. It is each host's working directory, /code."""
+
+    secrets: list[Annotated[str, Field(max_length=253)]] = Field(min_length=1, max_length=64)
+    """The Secrets that hold the parts of its archive, in order."""
 
 
 _LABEL_VALUE = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -128,6 +135,8 @@ class Spec(Model):
     command: list[str] = Field(min_length=1)
     """The program and its arguments. There is no shell. $(NAME) expands the job's variables, such
     as $(SPMD_PROCESS_ID), and those in env; $$ is one $."""
+    code: Code | None = None
+    """A folder that `spmdjob run --code` has sent. It is each host's working directory, /code."""
     env: list[EnvVar] = Field([], max_length=1024)
     """Environment variables. A value here wins over an injected one."""
     mesh: list[MeshAxis] = Field(
@@ -157,7 +166,7 @@ class Spec(Model):
     """Delete the job, and so its logs, this long after it has succeeded or failed."""
     suspend: StrictBool = False
     """True gives the hosts time to save, then removes the pods. False starts them again. While it
-    is true, slices, mesh, image, command, env, template and capacity may change."""
+    is true, slices, mesh, image, command, code, env, template and capacity may change."""
 
     @cached_property
     def shape(self) -> Shape:

@@ -184,6 +184,8 @@ class Status(Model):
     """All restarts that were the workload's fault."""
     step: int | None = None
     """The latest step, if the job reports steps."""
+    step_seconds: float | None = None
+    """How long a step has lately taken."""
     goodput: float | None = None
     """The share of the time since placement, from 0 to 1, that went to new steps."""
     failures: list[Failure] = []

@@ -1,1 +1,1 @@
-"""The `spmdjob` command. Each verb has a file, imported only when it is used."""
+"""The `spmdjob` command: `main` has its flags, `verbs` do the I/O, and `views` the wording."""

@@ -13,7 +13,8 @@ from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.config.config_exception import ConfigException
 from kubernetes.aio.config.incluster_config import load_incluster_config
 
-from spmdjob.cluster.api import Api
+from spmdjob.api_server import Api
+from spmdjob.cluster import logs, metrics
 from spmdjob.cluster.leader import Leader, Settings
 from spmdjob.cluster.lease import Lease, LeaseLost
 from spmdjob.cluster.probes import serve_probes
@@ -32,9 +33,9 @@ def main() -> int:
     parser.add_argument("--pool-label", required=True, help="the node label that names a slice")
     parser.add_argument("--placement-seconds", type=float, required=True)
     parser.add_argument("--log-level", default="INFO")
+    parser.add_argument("--log-format", choices=logs.FORMATS, default="json")
     options = parser.parse_args()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("spmdjob").setLevel(options.log_level)
+    logs.configure(options.log_format, options.log_level)
 
     configuration = Configuration()
     try:
@@ -52,9 +53,9 @@ async def _operate(configuration: Configuration, options: argparse.Namespace) ->
     settings = Settings(site, options.namespace, key_name, options.watch, options.placement_seconds)
     leader: Leader | None = None
     async with (
-        contextlib.aclosing(Api(configuration)) as api,
+        contextlib.aclosing(Api(configuration, on_response=metrics.count_response)) as api,
         # With connections of its own, so that a renewal never queues behind a large job's pods.
-        contextlib.aclosing(Api(configuration)) as lease_api,
+        contextlib.aclosing(Api(configuration, on_response=metrics.count_response)) as lease_api,
         contextlib.AsyncExitStack() as stack,
     ):
         lease = Lease(lease_api, options.namespace, options.name, socket.gethostname())
@@ -71,6 +72,7 @@ async def _operate(configuration: Configuration, options: argparse.Namespace) ->
             return 0
         acquiring.result()
         _log.info("leading")
+        metrics.LEADER.set(1)
         leader = Leader(api, settings)
         keeping = asyncio.create_task(lease.keep())
         keeping.add_done_callback(_exit_unless_cancelled)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from spmd_supervisor import wire
 from spmdjob.api.job import SPMDJob
-from spmdjob.cluster import records
-from spmdjob.cluster.api import Api
+from spmdjob.api.status import Phase, Status
+from spmdjob.api_server import Api
+from spmdjob.cluster import metrics, records
 from spmdjob.cluster.creator import Creator
 from spmdjob.cluster.keys import job_secret
 from spmdjob.cluster.kueue import Kueue
@@ -17,10 +18,14 @@ from spmdjob.cluster.pods import change_pods
 from spmdjob.cluster.view import View
 from spmdjob.gang import names, placement, queueing
 from spmdjob.gang.actions import Actions
-from spmdjob.gang.decide import decide, report_seconds
+from spmdjob.gang.decide import decide, look_seconds, report_seconds
 from spmdjob.gang.scheduling import Site
-from spmdjob.gang.world import Claim, World
+from spmdjob.gang.world import Claim, Queue, World
 from spmdjob.link import Links
+
+_MIN_PAUSE_SECONDS = 0.01
+# While pods come or go by the thousand, each wakes the job, and Kubernetes sets the pace anyway.
+_UNHURRIED = 9
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Context:
     placement_seconds: float
     # By job UID. It is all that one job's decisions know of another.
     claims: dict[str, Claim] = field(default_factory=dict)
+    # The UIDs of the jobs that are not at rest.
+    active: set[str] = field(default_factory=set)
 
 
 class Controller:
@@ -41,43 +48,59 @@ class Controller:
         self._context, self._api, self._wake = context, context.api, wake
         self.job = job
         self._uid = names.job_uid(job)
-        self._look_seconds = report_seconds(job.spec.shape.hosts)
         secret = job_secret(context.key, self._uid)
-        self._links = Links(secret, self._look_seconds, wake)
+        self._links = Links(secret, report_seconds(job.spec.shape.hosts), wake)
         self._creator = Creator(context.api, context.site, secret)
         self._kueue = Kueue(context.api, context.view, context.site)
+        # On the monotonic clock. A huge or noisy job must leave time for the others.
+        self.not_before = 0.0
 
     def close(self) -> None:
         self._links.close()
+        metrics.forget_hosts(self._uid)
+        self._context.active.discard(self._uid)
         self._context.claims.pop(self._uid, None)
 
     async def reconcile(self) -> float:
         """Returns the seconds until the next look, which is never if the job is at rest."""
-        world = await self._observe()
-        decision = decide(self.job, world)
+        queue = await self._kueue.observe(self.job)
+        began = time.process_time()
+        world = self._observe(queue)
+        metrics.saw_hosts(self._uid, world.hosts)
+        before, decision = self.job, decide(self.job, world)
         actions = replace(decision.actions, create=self._creator.due(decision.actions.create))
+        self._make_way(time.process_time() - began, decision.status or before.status)
         if self._creator.awaits_pods:  # Pods that we cannot see yet are using the quota.
             actions = replace(actions, queue=None, at_rest=False)
         if decision.status is not None:
             self.job = await records.store_status(self._api, self.job, decision.status)
+            metrics.count_change(before, self.job)
         elif actions.touch_pods or actions.queue:
             await records.confirm_unchanged(self._api, self.job)
         self._links.send(actions.order, actions.slice_orders)
-        announcing = (records.announce(self._api, self.job, event) for event in decision.events)
+        # As of before the write, so that a failure is logged with the attempt that it ended.
+        announcing = (records.announce(self._api, before, event) for event in decision.events)
         await asyncio.gather(self._act(actions, world), *announcing)
 
+        active = self._context.active
         if not actions.at_rest:
-            return self._look_seconds
+            active.add(self._uid)
+            return look_seconds(self.job.status or Status(), world.shape.hosts, len(active))
+        active.discard(self._uid)
         if actions.delete_job_at is not None and actions.delete_job_at <= world.now:
             await records.delete(self._api, self.job)
             return math.inf
         return (actions.delete_job_at or math.inf) - world.now
 
-    async def _observe(self) -> World:
+    def _make_way(self, deciding_seconds: float, status: Status | None) -> None:
+        under_way = status and (status.phase is Phase.RUNNING or status.recovery.stop)
+        pause = deciding_seconds * (1 if under_way else _UNHURRIED)
+        self.not_before = time.monotonic() + max(_MIN_PAUSE_SECONDS, min(pause, 1))
+
+    def _observe(self, queue: Queue | None) -> World:
         context, shape = self._context, self.job.spec.shape
-        queue = await self._kueue.observe(self.job)
-        hosts = self._links.hosts((pod, wire.PORT) for pod in context.view.pods(self.job))
-        hosts = {i: replace(host, node=context.view.node(host.pod)) for i, host in hosts.items()}
+        pods = ((pod, wire.PORT) for pod in context.view.pods(self.job))
+        hosts = self._links.hosts(pods, context.view.node)
         self._creator.saw(hosts, self.job)
         world = World(
             time.time(),

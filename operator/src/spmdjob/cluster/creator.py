@@ -1,6 +1,5 @@
 """Creates one job's pods, and first the objects that they need."""
 
-import asyncio
 import functools
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -8,13 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
-from spmdjob.cluster.api import Api, ApiError, core_path
+from spmdjob.api_server import Api, ApiError, core_path
+from spmdjob.cluster.batches import for_each
 from spmdjob.gang import manifests, names
 from spmdjob.gang.scheduling import Site
 from spmdjob.gang.template import TemplateError, overlay
 from spmdjob.gang.world import Refusal
 
-AT_A_TIME = 16
 _RETRY_SECONDS = 3
 # How long a created pod may take to reach the operator's copy before it is created again.
 _ARRIVAL_SECONDS = 10
@@ -63,14 +62,9 @@ class Creator:
 
         try:
             await self._ensure(job, None)
-            for start in range(0, len(hosts), AT_A_TIME):
-                wave = hosts[start : start + AT_A_TIME]
-                for slice_id in sorted({host.slice for host in wave}):
-                    await self._ensure(job, slice_id)
-                outcomes = await asyncio.gather(*map(create_pod, wave), return_exceptions=True)
-                for outcome in outcomes:
-                    if outcome is not None:
-                        raise outcome
+            slices = sorted({host.slice for host in hosts})
+            await for_each(slices, functools.partial(self._ensure, job))
+            await for_each(hosts, create_pod)
         except _Refused as refused:
             self.refusal, self._retry_at = refused.refusal, time.monotonic() + _RETRY_SECONDS
         else:
@@ -95,9 +89,9 @@ class Creator:
         path = core_path(job.metadata.namespace or "", f"{kind.lower()}s")
         try:
             # Strict, or the server would drop a misspelt field of the template in silence.
-            await self._api.request("POST", path, manifest, query={"fieldValidation": "Strict"})
+            await self._api.send("POST", path, manifest, query={"fieldValidation": "Strict"})
         except ApiError as error:
-            if error.status == 0:
+            if error.transient:
                 raise
             if error.status != 409:
                 invalid = error.status == 422 or "cannot be handled as" in str(error)

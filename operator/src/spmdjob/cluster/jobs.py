@@ -5,20 +5,22 @@ import contextlib
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Sequence
 
 from pydantic import ValidationError
 
 from spmdjob.api.base import API_VERSION, PLURAL
 from spmdjob.api.job import SPMDJob
-from spmdjob.cluster.api import ApiError, job_path, paths_in
+from spmdjob.api_server import ApiError, job_path, paths_in
+from spmdjob.cluster import logs, metrics
 from spmdjob.cluster.controller import Context, Controller
 from spmdjob.cluster.records import Outdated, refuse
 
 _log = logging.getLogger(__name__)
 _RELIST_SECONDS = 15
 _MAX_BACKOFF_SECONDS = 8
-_MIN_PAUSE_SECONDS = 0.01
+_VERSIONS_KEPT = 8
 
 _Key = tuple[str, str]
 
@@ -29,13 +31,16 @@ class _Task:
         self._controller: Controller | None = None
         self._wake = asyncio.Event()
         self._must_read = True
+        # The watch echoes our own writes, sometimes late and sometimes before they are answered.
+        self._held_versions: deque[str] = deque(maxlen=_VERSIONS_KEPT)
+        self._other_versions: set[str | None] = set()
 
     def wake(self) -> None:
         self._wake.set()
 
     def saw_version(self, version: str | None) -> None:
-        if self._controller is None or version != self._controller.job.metadata.resource_version:
-            self._must_read = True
+        if version not in self._held_versions:
+            self._other_versions.add(version)
             self.wake()
 
     async def run(self) -> None:
@@ -43,44 +48,64 @@ class _Task:
         try:
             while True:
                 self._wake.clear()
-                started, rest = time.process_time(), 0.0
+                rest = 0.0
                 try:
-                    rest, failures = await self._pass(), 0
+                    with metrics.PASS_SECONDS.time():
+                        rest, failures = await self._pass(), 0
                 except Outdated:
                     self._must_read = True
                 except Exception as error:
-                    _log.warning(
-                        "%s/%s: %s", *self._key, error, exc_info=not isinstance(error, ApiError)
-                    )
+                    self._report(error)
                     await asyncio.sleep(min(0.25 * 2**failures, _MAX_BACKOFF_SECONDS))
                     self._must_read, failures = True, min(failures + 1, 10)
+                self._compare_versions()
                 if rest == math.inf and not self._must_read:
                     return
-                # As long as the pass took, so that a huge or noisy job leaves time for the others.
-                await asyncio.sleep(max(_MIN_PAUSE_SECONDS, min(time.process_time() - started, 1)))
+                if self._controller:
+                    await asyncio.sleep(self._controller.not_before - time.monotonic())
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(0 if self._must_read else rest):
                         await self._wake.wait()
         finally:
             self._hold(None)
 
+    def _report(self, error: Exception) -> None:
+        metrics.count_pass_error(error)
+        held, reason = self._controller, "PassFailed"
+        fields = logs.about(held.job, reason) if held else logs.about_name(*self._key, reason)
+        _log.warning("%s", error, exc_info=not isinstance(error, ApiError), extra=fields)
+
+    def _compare_versions(self) -> None:
+        held = self._controller and self._controller.job.metadata.resource_version
+        if held and held not in self._held_versions:
+            self._held_versions.append(held)
+        self._must_read |= not self._other_versions.issubset(self._held_versions)
+        self._other_versions.clear()
+
     async def _pass(self) -> float:
+        self._compare_versions()
         if self._must_read:
             self._must_read = False
             self._hold(await self._read())
+            self._compare_versions()
         return await self._controller.reconcile() if self._controller else math.inf
 
     async def _read(self) -> SPMDJob | None:
         stored = await self._context.api.get(job_path(*self._key))
         if stored is None or "deletionTimestamp" in stored["metadata"]:
+            metrics.forget_job(*self._key)
             return None
         try:
-            return SPMDJob.from_server(stored)
+            job = SPMDJob.from_server(stored)
         except ValidationError as error:
+            metrics.saw_unreadable_job(*self._key)
             if "status" not in stored:
                 await refuse(self._context.api, stored, error)
-            _log.warning("%s/%s is left alone, since it cannot be read: %s", *self._key, error)
+            fields = logs.about_name(*self._key, "Unreadable")
+            _log.warning("the job is left alone, since it cannot be read: %s", error, extra=fields)
             return None
+        metrics.saw_job(job)
+        return job
 
     def _hold(self, job: SPMDJob | None) -> None:
         held = self._controller
@@ -150,6 +175,7 @@ class Jobs:
     def _saw(self, key: _Key, version: str | None) -> None:
         if version is None:
             self._versions.pop(key, None)
+            metrics.forget_job(*key)
         else:
             self._versions[key] = version
         if key in self._tasks:

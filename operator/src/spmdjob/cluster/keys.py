@@ -4,7 +4,7 @@ import base64
 import hmac
 import secrets
 
-from spmdjob.cluster.api import Api, ApiError, core_path
+from spmdjob.api_server import Api, ApiError, core_path
 
 
 async def load_key(api: Api, namespace: str, name: str) -> bytes:

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
-from spmdjob.cluster.api import Api, ApiError
+from spmdjob.api_server import Api, ApiError
 from spmdjob.cluster.view import View
 from spmdjob.gang import queueing
 from spmdjob.gang.names import QUEUE_LABEL
@@ -74,7 +74,7 @@ class Kueue:
                 priority = (await self._api.request("GET", f"{classes}/{name}"))["value"]
             await self._api.request("POST", path, queueing.workload(job, self._site, priority))
         except ApiError as error:
-            if error.status in (0, 409):
+            if error.transient or error.status == 409:
                 raise
             self._refusal = f"cannot create the job's Workload: {error}"
             self._refused_until = time.monotonic() + _RETRY_SECONDS

@@ -1,7 +1,9 @@
 """What the Lease's holder runs: kopf, the copy of the cluster, and the jobs' tasks."""
 
 import asyncio
+import gc
 import logging
+import resource
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +11,8 @@ from typing import Any
 import kopf
 
 from spmdjob.api.base import API_VERSION, GROUP, PLURAL, VERSION
-from spmdjob.cluster.api import Api, ApiError
+from spmdjob.api_server import Api, ApiError
+from spmdjob.cluster import metrics
 from spmdjob.cluster.controller import Context
 from spmdjob.cluster.jobs import Jobs
 from spmdjob.cluster.keys import load_key
@@ -51,6 +54,7 @@ class Leader:
 
     async def run(self, stop: asyncio.Event) -> None:
         """Until `stop`, which SIGTERM sets. If any part fails, the whole does."""
+        make_room_for_hosts()
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(mirror.run()) for mirror in self._view.mirrors]
             starting = group.create_task(self._start())
@@ -58,6 +62,7 @@ class Leader:
             await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
             if starting.done():
                 self._jobs = jobs = starting.result()
+                metrics.WATCH_LAG.set_function(lambda: jobs.watch_behind_seconds)
                 tasks.append(group.create_task(jobs.keep_listing()))
                 try:
                     await _run_kopf(jobs, self._settings.watched, stop)
@@ -92,6 +97,14 @@ class Leader:
     def _watch_problem(self, patience: float) -> str | None:
         behind = self._jobs.watch_behind_seconds if self._jobs else 0
         return f"the watch on SPMDJobs is {behind:.0f} s behind" if behind > patience else None
+
+
+def make_room_for_hosts() -> None:
+    # Each takes a socket, and a container may start with a soft limit of 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # A pass makes an object for each, which at the default of 700 brings on full collections.
+    gc.set_threshold(10_000)
 
 
 async def _run_kopf(jobs: Jobs, namespaces: Sequence[str], stop: asyncio.Event) -> None:

@@ -11,7 +11,7 @@ import time
 from datetime import UTC, datetime
 
 from spmdjob.api.base import Json
-from spmdjob.cluster.api import Api, ApiError
+from spmdjob.api_server import Api, ApiError
 
 _log = logging.getLogger(__name__)
 _DURATION_SECONDS = 15

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 from spmdjob.api.base import Json
-from spmdjob.cluster.api import Api, ApiError
+from spmdjob.api_server import Api, ApiError
 
 _log = logging.getLogger(__name__)
 _Item = TypeVar("_Item")

@@ -1,11 +1,9 @@
 """Changes one job's existing pods. Each request carries the pod's UID, since a name is reused."""
 
-import asyncio
-
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
-from spmdjob.cluster.api import Api, ApiError, core_path
-from spmdjob.cluster.creator import AT_A_TIME
+from spmdjob.api_server import Api, ApiError, core_path
+from spmdjob.cluster.batches import for_each
 from spmdjob.gang import names, scheduling
 from spmdjob.gang.actions import Actions
 from spmdjob.gang.pod_status import EXPIRED_DEADLINE
@@ -25,10 +23,11 @@ async def change_pods(api: Api, job: SPMDJob, site: Site, actions: Actions) -> N
     def patch(pod: Pod, change: Json) -> tuple[str, Pod, Json]:
         return "PATCH", pod, overlay(change, {"metadata": {"uid": pod.uid}})
 
-    async def send(method: str, pod: Pod, body: Json) -> None:
+    async def send(change: tuple[str, Pod, Json]) -> None:
+        method, pod, body = change
         path = core_path(job.metadata.namespace or "", "pods", pod.id.name(job.name))
         try:
-            await api.request(method, path, body)
+            await api.send(method, path, body)
         except ApiError as error:
             # It has gone, another pod has its name, or it has been released already.
             if error.status not in (404, 409) and (method, error.status) != ("PATCH", 422):
@@ -43,5 +42,4 @@ async def change_pods(api: Api, job: SPMDJob, site: Site, actions: Actions) -> N
             for pod in actions.release
         ),
     ]
-    for start in range(0, len(changes), AT_A_TIME):
-        await asyncio.gather(*(send(*change) for change in changes[start : start + AT_A_TIME]))
+    await for_each(changes, send)

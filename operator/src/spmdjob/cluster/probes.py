@@ -1,9 +1,13 @@
-"""The pod's probes. kopf's own says that all is well while its watch is dead or forbidden."""
+"""The pod's probes, and its metrics on the same port.
+
+kopf's own probe says that all is well while its watch is dead or forbidden.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 from aiohttp import web
+from prometheus_client.aiohttp import make_aiohttp_handler
 
 PORT = 8080
 
@@ -15,6 +19,7 @@ Check = Callable[[], Iterable[str | None]]
 async def serve_probes(*, ready: Check, live: Check) -> AsyncIterator[None]:
     application = web.Application()
     application.add_routes([web.get("/readyz", _answer(ready)), web.get("/healthz", _answer(live))])
+    application.add_routes([web.get("/metrics", make_aiohttp_handler())])
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:

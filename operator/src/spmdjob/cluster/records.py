@@ -8,7 +8,9 @@ from pydantic import ValidationError
 from spmdjob.api.base import API_VERSION, KIND, Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Phase, Status, format_time
-from spmdjob.cluster.api import Api, ApiError, core_path, job_path
+from spmdjob.api_server import Api, ApiError, core_path, job_path
+from spmdjob.cluster import logs
+from spmdjob.gang.barrier import INVALID_SPEC
 from spmdjob.gang.conditions import in_phase, with_phase_conditions
 from spmdjob.gang.events import Event
 
@@ -29,7 +31,7 @@ async def refuse(api: Api, stored: Json, error: ValidationError) -> None:
     first = error.errors()[0]
     message = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
     status = Status(observed_generation=stored["metadata"]["generation"])
-    status = in_phase(status, Phase.FAILED, "InvalidSpec", message)
+    status = in_phase(status, Phase.FAILED, INVALID_SPEC, message)
     await _put_status(api, stored["metadata"], with_phase_conditions(status, time.time()))
 
 
@@ -47,7 +49,8 @@ async def delete(api: Api, job: SPMDJob) -> None:
 
 async def announce(api: Api, job: SPMDJob, event: Event) -> None:
     namespace, now = job.metadata.namespace or "", format_time(int(time.time()))
-    _log.info("%s/%s: %s: %s", namespace, job.name, event.reason, event.message)
+    fields = logs.about(job, event.reason)
+    _log.info("%s", event.message, extra=fields)
     subject = {"namespace": namespace, "name": job.name, "uid": job.metadata.uid}
     body = {
         "metadata": {"generateName": f"{job.name}-"},
@@ -63,7 +66,7 @@ async def announce(api: Api, job: SPMDJob, event: Event) -> None:
     try:
         await api.request("POST", core_path(namespace, "events"), body)
     except ApiError as error:
-        _log.warning("%s/%s: an event was lost: %s", namespace, job.name, error)
+        _log.warning("an event was lost: %s", error, extra=fields)
 
 
 def _path(job: SPMDJob) -> str:
@@ -84,7 +87,8 @@ async def _put_status(api: Api, metadata: Json, status: Status) -> Json:
 
 async def _conditionally(api: Api, method: str, path: str, body: Json) -> Json:
     try:
-        return await api.request(method, path, body)
+        # Once: by the time that a busy server is ready, the decision and its deadlines are stale.
+        return await api.request(method, path, body, tries=1)
     except ApiError as error:
         if error.status in (404, 409):
             raise Outdated from error

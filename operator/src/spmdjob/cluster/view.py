@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import parse_time
-from spmdjob.cluster.api import Api, paths_in
+from spmdjob.api_server import Api, paths_in
 from spmdjob.cluster.mirror import Mirror
 from spmdjob.gang import queueing
 from spmdjob.gang.names import JOB_LABEL, JOB_UID_LABEL, MAINTENANCE_TAINT
@@ -16,7 +16,7 @@ from spmdjob.gang.scheduling import Site
 from spmdjob.gang.world import Node, Pod
 
 _Item = TypeVar("_Item")
-_GONE = Node(unready_since=-math.inf)
+_UNKNOWN, _GONE = Node(), Node(unready_since=-math.inf)
 
 
 class View:
@@ -37,7 +37,9 @@ class View:
                 api, path, JOB_UID_LABEL, lambda m: (_owner(m), read(m)), changed, optional=optional
             )
 
-        self._pods = [owned(path, read_pod) for path in paths_in(namespaces, "/api/v1", "pods")]
+        self._pods = [
+            owned(path, _read_own_pod) for path in paths_in(namespaces, "/api/v1", "pods")
+        ]
         self._nodes: Mirror[Node] | None = None
         self._workloads: Mirror[Json] | None = None
         self.mirrors: list[Mirror[Any]] = [*self._pods]
@@ -47,12 +49,11 @@ class View:
             self.mirrors += [self._nodes, self._workloads]
 
     def pods(self, job: SPMDJob) -> list[Pod]:
-        found = (entry for mirror in self._pods for entry in mirror.group(_group(job)).items())
-        return [pod for name, pod in found if name == pod.id.name(job.name)]
+        return [pod for mirror in self._pods for pod in mirror.group(_group(job)).values()]
 
     def node(self, pod: Pod) -> Node:
         if self._nodes is None or self._nodes.problem or pod.node is None:
-            return Node(unready_since=pod.orphaned)
+            return _UNKNOWN if pod.orphaned is None else Node(unready_since=pod.orphaned)
         return self._nodes.group("").get(pod.node, _GONE)
 
     def workload(self, job: SPMDJob) -> Json | None:
@@ -80,6 +81,13 @@ def _owner(manifest: Json) -> str:
     metadata = manifest["metadata"]
     labels = metadata["labels"]
     return f"{metadata['namespace']}/{labels[JOB_LABEL]}/{labels[JOB_UID_LABEL]}"
+
+
+def _read_own_pod(manifest: Json) -> Pod:
+    pod, metadata = read_pod(manifest), manifest["metadata"]
+    if metadata["name"] != pod.id.name(metadata["labels"][JOB_LABEL]):
+        raise ValueError("a copy of one of our pods")
+    return pod
 
 
 def _read_node(manifest: Json, site: Site) -> Node:

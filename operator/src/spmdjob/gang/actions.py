@@ -9,7 +9,7 @@ from spmd_supervisor.wire import Order
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import FIRST_HOST, HostId
 from spmdjob.api.status import Phase, Status
-from spmdjob.gang import barrier, placement, queueing, variables
+from spmdjob.gang import barrier, launching, placement, queueing, variables
 from spmdjob.gang.holds import hold
 from spmdjob.gang.running import stacks_request
 from spmdjob.gang.waiting import backing_off
@@ -54,7 +54,7 @@ def actions_for(job: SPMDJob, status: Status, world: World) -> Actions:
     elif stop := status.recovery.stop:
         grace = round(stop.kill_at - stop.since, 1)
         actions = Actions(Order(status.attempt, wire.STOP, grace_seconds=grace))
-    elif status.phase is Phase.RUNNING:
+    elif launching.is_launched(status):
         actions = _run(job, status, world)
     else:
         actions = _prepare(job, status, world)

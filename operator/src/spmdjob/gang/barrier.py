@@ -3,15 +3,16 @@
 from spmd_supervisor import wire
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Phase, Status
-from spmdjob.gang import cause, placement, restarts
+from spmdjob.gang import cause, launching, placement, restarts
 from spmdjob.gang.conditions import in_phase, with_recovery
 from spmdjob.gang.holds import hold
 from spmdjob.gang.manifests import spec_problem
 from spmdjob.gang.stopping import PATIENCE_SECONDS
-from spmdjob.gang.waiting import backing_off, running_message, why_waiting
+from spmdjob.gang.waiting import backing_off, why_waiting
 from spmdjob.gang.world import Host, Pod, World
 
 START_TIMEOUT = "StartTimeout"
+INVALID_SPEC = "InvalidSpec"
 
 
 def gather(job: SPMDJob, status: Status, world: World) -> Status:
@@ -19,7 +20,7 @@ def gather(job: SPMDJob, status: Status, world: World) -> Status:
     if not (status.recovery.has_run or world.hosts or job.spec.suspend):
         refused = world.refusal.message if world.refusal and world.refusal.permanent else None
         if problem := refused or spec_problem(job):
-            return in_phase(status, Phase.FAILED, "InvalidSpec", problem)
+            return in_phase(status, Phase.FAILED, INVALID_SPEC, problem)
     if held := hold(job, status, world):
         if not held.phase.final:
             status = with_recovery(status, waiting_since=None).model_copy(
@@ -33,12 +34,11 @@ def gather(job: SPMDJob, status: Status, world: World) -> Status:
         return status
     status = _start_the_clocks(placement.move_if_stuck(job, status, world), world)
     doomed = {pod.id for pod in pods_to_replace(status, world)}
-    unready = [i for i, host in world.hosts.items() if i in doomed or not _is_ready(host, status)]
+    unready = [i for i, host in world.hosts.items() if i in doomed or not host.connected]
     if not unready and len(world.hosts) == world.shape.hosts and not backing_off(status, world):
         status = with_recovery(status, not_before=None, replace_all=False, replace_slices=[])
-        status = with_recovery(status, waiting_since=None, move=None, has_run=True)
-        status = status.model_copy(update={"step": None})
-        return in_phase(status, Phase.RUNNING, "Running", running_message(status, world))
+        status = with_recovery(status, move=None).model_copy(update={"step": None})
+        return launching.launch(status, world)
 
     reason, message = why_waiting(job.name, status, world, unready)
     timeout = job.spec.start_timeout_seconds
@@ -82,11 +82,6 @@ def pods_to_replace(status: Status, world: World) -> list[Pod]:
         return has_run and reachable and host.silent_for(world.now) > PATIENCE_SECONDS / 2
 
     return [host.pod for host in world.hosts.values() if must_go(host)]
-
-
-def _is_ready(host: Host, status: Status) -> bool:
-    # The first start waits for the kubelet's word, so that Running means `kubectl logs` works.
-    return host.connected and (host.pod.running or status.recovery.has_run)
 
 
 def _take_in_losses(job: SPMDJob, status: Status, world: World) -> Status:

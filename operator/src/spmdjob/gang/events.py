@@ -7,6 +7,7 @@ from spmdjob.api.status import Failure, Phase, Status
 from spmdjob.gang import cause, waiting
 from spmdjob.gang.conditions import WARNINGS
 from spmdjob.gang.holds import QUEUED
+from spmdjob.gang.launching import is_launched
 from spmdjob.gang.running import COLLECTING
 from spmdjob.gang.stopping import STOPPING
 
@@ -39,12 +40,11 @@ def events_between(job_name: str, before: Status, after: Status) -> Iterator[Eve
     if (stop := after.recovery.stop) and stop.cause is None and before.recovery.stop is None:
         yield Event(STOPPING, after.message)
 
-    entered = after.phase is not before.phase
-    if after.phase is Phase.RUNNING:
-        if entered and before.phase is not Phase.RESTARTING:
+    if is_launched(after):
+        if not is_launched(before) and before.phase is not Phase.RESTARTING:
             yield Event("Started", after.message)
     elif after.phase.final or after.phase is Phase.SUSPENDED:
-        if entered:
+        if after.phase is not before.phase:
             yield Event(after.phase, after.message, warning=after.phase is Phase.FAILED)
     elif after.reason != before.reason and after.reason not in (*waiting.ROUTINE, STOPPING):
         yield Event(after.reason, after.message, warning=after.reason != QUEUED)

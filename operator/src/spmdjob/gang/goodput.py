@@ -9,6 +9,8 @@ from spmdjob.gang import stalls
 from spmdjob.gang.conditions import NO_PROGRESS
 from spmdjob.gang.world import World
 
+# A reported step is a second or so old, which would swamp a shorter sample of the pace.
+_SHORTEST_SAMPLE_SECONDS = 4
 _BY_PHASE = {
     Phase.PENDING: Activity.QUEUED,
     Phase.SUSPENDED: Activity.QUEUED,
@@ -44,7 +46,20 @@ def account(before: Status, after: Status, world: World) -> Status:
     goodput = round(seconds[Activity.TRAINING] / held, 3) if has_steps and held else None
     totals = {str(kind): round(amount, 2) for kind, amount in seconds.items()}
     spent = TimeSpent(**totals, activity=activity, until=world.now)
-    return after.model_copy(update={"time_spent": spent, "goodput": goodput})
+    pace = _step_seconds(before, after, world.now)
+    return after.model_copy(update={"time_spent": spent, "goodput": goodput, "step_seconds": pace})
+
+
+def _step_seconds(before: Status, after: Status, now: float) -> float | None:
+    """Between the last write and this one, unless that time held a start-up or a stall."""
+    spent = before.time_spent
+    if spent is None or spent.activity not in (Activity.TRAINING, Activity.REDOING):
+        return before.step_seconds
+    if before.step is None or after.step is None or after.step <= before.step:
+        return before.step_seconds
+    if now - spent.until < _SHORTEST_SAMPLE_SECONDS:
+        return before.step_seconds
+    return round((now - spent.until) / (after.step - before.step), 4)
 
 
 def _activity(before: Status, after: Status, world: World, doing: Activity) -> Activity:

@@ -1,5 +1,6 @@
 """The Kubernetes objects of a job. All are owned by it, so deleting it removes them."""
 
+import base64
 import re
 from collections.abc import Iterator
 
@@ -17,6 +18,8 @@ INSTALLER = "spmdjob-install"
 PYTHON = "python3"
 
 _FOLDER = "/spmdjob"
+SUPERVISOR = (PYTHON, "-I", "-S", f"{_FOLDER}/spmd_supervisor/__main__.py")
+_CODE_FOLDER, _PARTS_FOLDER = "/code", "/code-parts"
 _SHM_SIZE = "32Gi"
 
 
@@ -101,7 +104,7 @@ def pod(job: SPMDJob, host: HostId, site: Site, pool: str | None = None) -> Json
             {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": _SHM_SIZE}},
         ],
     }
-    for layer in (*scheduling.layers(job, host, site, pool), user):
+    for layer in (_code_layer(job), *scheduling.layers(job, host, site, pool), user):
         manifest = template.overlay(manifest, layer)
     # The template's variables are among these already, escaped.
     manifest["spec"]["containers"][0]["env"] = main["env"]
@@ -128,7 +131,7 @@ def _main_container(job: SPMDJob, host: HostId, attempt: int) -> Json:
     injected = _injected_env(job, host, attempt)
     setup = launch(
         shape,
-        [entry.name for entry in injected],
+        [entry["name"] for entry in injected],
         declared,
         env_from=bool(template.main_container(job.spec.template or {}).get("envFrom")),
     )
@@ -136,14 +139,13 @@ def _main_container(job: SPMDJob, host: HostId, attempt: int) -> Json:
         _reference(SECRET_VARIABLE, secretKeyRef={"name": _secret_name(job), "key": "secret"}),
         _reference(POD_UID_VARIABLE, fieldRef={"fieldPath": "metadata.uid"}),
     ]
-    env = {entry.name: entry for entry in [*injected, *private, *declared]}
-    supervisor = f"{_FOLDER}/spmd_supervisor/__main__.py"
+    env = {entry["name"]: entry for entry in [*injected, *private, *map(_declared, declared)]}
     return {
         "name": template.MAIN,
         "image": job.spec.image,
-        "command": [PYTHON, "-I", "-S", supervisor, setup.to_json()],
+        "command": [*SUPERVISOR, setup.to_json()],
         "args": [_escape(word) for word in job.spec.command],
-        "env": [_env_entry(entry) for entry in env.values()],
+        "env": list(env.values()),
         **_hardware(shape),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
@@ -153,7 +155,7 @@ def _main_container(job: SPMDJob, host: HostId, attempt: int) -> Json:
     }
 
 
-def _injected_env(job: SPMDJob, host: HostId, attempt: int) -> list[EnvVar]:
+def _injected_env(job: SPMDJob, host: HostId, attempt: int) -> list[Json]:
     shape = job.spec.shape
     literal = (
         variables.job_variables(job, shape, host)
@@ -163,7 +165,7 @@ def _injected_env(job: SPMDJob, host: HostId, attempt: int) -> list[EnvVar]:
     )
     source = _host_list_name(job, host.slice)
     return [
-        *(EnvVar.model_construct(name=name, value=value) for name, value in literal.items()),
+        *(_literal(name, value) for name, value in literal.items()),
         *(
             _reference(name, configMapKeyRef={"name": source, "key": name})
             for name in shape.host_lists
@@ -171,14 +173,18 @@ def _injected_env(job: SPMDJob, host: HostId, attempt: int) -> list[EnvVar]:
     ]
 
 
-def _reference(name: str, **source: Json) -> EnvVar:
-    return EnvVar.model_construct(name=name, value_from=source)
+def _literal(name: str, value: str) -> Json:
+    return {"name": name, "value": _escape(value)}
 
 
-def _env_entry(entry: EnvVar) -> Json:
+def _reference(name: str, **source: Json) -> Json:
+    return {"name": name, "valueFrom": source}
+
+
+def _declared(entry: EnvVar) -> Json:
     if entry.value_from is not None:
         return {"name": entry.name, "valueFrom": entry.value_from}
-    return {"name": entry.name, "value": _escape(entry.value or "")}
+    return _literal(entry.name, entry.value or "")
 
 
 def _escape(text: str) -> str:
@@ -219,6 +225,37 @@ def _install_container(site: Site) -> Json:
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [{"name": "spmdjob", "mountPath": _FOLDER}],
     }
+
+
+def code_part(job: SPMDJob, name: str, content: bytes) -> Json:
+    """A Secret, since code often holds one, and whoever may view a namespace reads ConfigMaps."""
+    manifest = owned_object(job, "Secret", name)
+    # Holding up a job's deletion would take a right that its submitter need not have.
+    del manifest["metadata"]["ownerReferences"][0]["blockOwnerDeletion"]
+    return manifest | {"immutable": True, "data": {"part": base64.b64encode(content).decode()}}
+
+
+def _code_layer(job: SPMDJob) -> Json:
+    if job.spec.code is None:
+        return {}
+    parts = [
+        {"secret": {"name": name, "items": [{"key": "part", "path": f"{index:02}"}]}}
+        for index, name in enumerate(job.spec.code.secrets)
+    ]
+    unpacked = {"name": "spmdjob-code", "mountPath": _CODE_FOLDER}
+    packed = {"name": "spmdjob-code-parts", "mountPath": _PARTS_FOLDER}
+    installer = {"args": [_PARTS_FOLDER, _CODE_FOLDER], "volumeMounts": [unpacked, packed]}
+    spec = {
+        "initContainers": [{"name": INSTALLER, **installer}],
+        "containers": [
+            {"name": template.MAIN, "workingDir": _CODE_FOLDER, "volumeMounts": [unpacked]}
+        ],
+        "volumes": [
+            {"name": unpacked["name"], "emptyDir": {}},
+            {"name": packed["name"], "projected": {"sources": parts}},
+        ],
+    }
+    return {"spec": spec}
 
 
 def owned_object(job: SPMDJob, kind: str, name: str) -> Json:

@@ -52,8 +52,8 @@ def losing_a_node(status: Status, world: World) -> list[int]:
     """Slices that must move, since GKE takes a multi-host pool down whole when it loses a node."""
     if not world.shape.multi_host_tpu:
         return []
-    staying = (host for host in world.hosts.values() if not is_outdated(host.pod, status))
-    return sorted({host.pod.id.slice for host in staying if host.loses_its_node(world.now)})
+    losing = (host.pod for host in world.hosts.values() if host.loses_its_node(world.now))
+    return sorted({pod.id.slice for pod in losing if not is_outdated(pod, status)})
 
 
 def claim(job: SPMDJob, world: World) -> Claim | None:

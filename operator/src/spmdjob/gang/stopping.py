@@ -9,6 +9,7 @@ from spmdjob.gang import cause, restarts
 from spmdjob.gang.cause import Rank
 from spmdjob.gang.conditions import in_phase, with_recovery
 from spmdjob.gang.holds import hold
+from spmdjob.gang.pod_status import TERMINATED
 from spmdjob.gang.world import Host, World
 
 # How long after the kill a host may take to confirm it. A host that does not loses its pod.
@@ -36,7 +37,9 @@ def _time_to_save(world: World) -> float:
 
 
 def _is_leaving(host: Host) -> bool:
-    signalled = host.report is not None and host.report.terminating
+    # A supervisor that is quick to end may be gone before its report of the signal is read.
+    ended = host.pod.ending is not None and host.pod.ending.reason == TERMINATED
+    signalled = ended or (host.report is not None and host.report.terminating)
     return bool(signalled or host.pod.deleted or host.pod.disruption or host.due_for_maintenance)
 
 
@@ -84,7 +87,8 @@ def _has_stopped(host: Host, attempt: int, now: float) -> bool:
     if report is not None and report.terminating and not pod.deleted and pod.disruption is None:
         return False
     idle = report is not None and report.state == wire.IDLE and report.attempt >= attempt
-    return idle or not host.is_up
+    # Every supervisor of this attempt has answered, even if its kubelet never said that it runs.
+    return idle or pod.ending is not None
 
 
 def _best(

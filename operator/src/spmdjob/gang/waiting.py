@@ -6,11 +6,12 @@ from spmdjob.api.status import Status
 from spmdjob.gang.world import World, name_hosts
 
 # Waits that need nobody's attention.
-CREATING, REPLACING, BACK_OFF, STARTING = ROUTINE = (
+CREATING, REPLACING, BACK_OFF, STARTING, LAUNCHING = ROUTINE = (
     "CreatingPods",
     "ReplacingPods",
     "BackOff",
     "WaitingForHosts",
+    "Launching",
 )
 _UNREACHABLE_SECONDS = 10
 

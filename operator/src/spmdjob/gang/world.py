@@ -1,7 +1,9 @@
 """All that `decide` may know beyond the job. In local mode, a supervisor stands for a pod."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from spmd_supervisor.wire import Report
 from spmdjob.api.base import Json
@@ -85,11 +87,6 @@ class Host:
     def report_of(self, attempt: int) -> Report | None:
         return self.report if self.report and self.report.attempt == attempt else None
 
-    @property
-    def is_up(self) -> bool:
-        """A supervisor may answer before the kubelet has said that it runs."""
-        return self.pod.running or self.connected
-
     def silent_for(self, now: float) -> float:
         return 0 if self.silent_since is None else now - self.silent_since
 
@@ -162,9 +159,16 @@ class World:
     # None if the job has nothing to do with Kueue.
     queue: Queue | None = None
 
-    def reports(self, attempt: int) -> dict[HostId, Report]:
-        heard = ((host_id, host.report_of(attempt)) for host_id, host in self.hosts.items())
-        return {host_id: report for host_id, report in heard if report is not None}
+    def reports(self, attempt: int) -> Mapping[HostId, Report]:
+        return self._reports_by_attempt.get(attempt, {})
+
+    @cached_property
+    def _reports_by_attempt(self) -> Mapping[int, Mapping[HostId, Report]]:
+        heard: dict[int, dict[HostId, Report]] = defaultdict(dict)
+        for host_id, host in self.hosts.items():
+            if host.report is not None:
+                heard[host.report.attempt][host_id] = host.report
+        return heard
 
     def missing(self) -> Iterable[HostId]:
         if len(self.hosts) == self.shape.hosts:

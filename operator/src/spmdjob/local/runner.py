@@ -39,9 +39,12 @@ class Runner:
         self._hosts: dict[HostId, LocalHost] = {}
         self._coordinators: dict[int, str] = {}
         self._wake = asyncio.Event()
+        self.timed_out = False
 
-    async def run(self) -> SPMDJob:
+    async def run(self, timeout: float | None = None) -> SPMDJob:
         """The job as it ended. An interrupted one is suspended, and so has had time to save."""
+        if timeout is not None:
+            asyncio.get_running_loop().call_later(timeout, self._time_out)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
@@ -91,6 +94,11 @@ class Runner:
         if order.attempt not in self._coordinators:
             self._coordinators = {order.attempt: f"{LOOPBACK}:{_free_port()}"}
         return replace(order, coordinator=self._coordinators[order.attempt], addresses={})
+
+    def _time_out(self) -> None:
+        if not self._job.spec.suspend:
+            self.timed_out = True
+            self._interrupt()
 
     def _interrupt(self) -> None:
         if self._job.spec.suspend:  # The second time, nobody waits.

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import logging
 import operator
-import os
 import threading
 import time
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from spmd import reporting, steps
+from spmd.arguments import whole_number
 from spmd.checkpoints.folder import require_shared
 from spmd.checkpoints.notice import Notice
 from spmd.gang import Gang
-from spmd.rows.schedule import whole_number
 from spmd.steps import DataOrder
 
 _log = logging.getLogger("spmd")
@@ -58,17 +57,12 @@ class _Unsaved(NamedTuple):
     held: Any
 
 
-def checkpoint_directory(directory: str | os.PathLike[str] | None) -> str:
-    text = os.fspath(directory or os.environ.get("SPMD_CHECKPOINT_DIR", ""))
-    if not text:
-        raise ValueError(
-            "there is no checkpoint folder; set checkpointDir in the manifest, "
-            "or give Checkpointer a directory"
-        )
-    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+def _is_due(previous: int | None, step: int, every: int) -> bool:
+    """Whether an interval has ended since the last call. A loop may skip the step that ends one."""
+    return (step + 1) // every > (0 if previous is None else (previous + 1) // every)
 
 
-def order_changes(saved: DataOrder, now: DataOrder) -> list[str]:
+def _order_changes(saved: DataOrder, now: DataOrder) -> list[str]:
     return [
         f"{name} was {saved.get(name, 'not set')} and is now {now.get(name, 'not set')}"
         for name in {**saved, **now}
@@ -118,14 +112,16 @@ class BaseCheckpointer:
         """
         step = whole_number("step", operator.index(step), 0)
         self._require_later(step)
+        steps.was_trained(step)
         order = steps.order_of(step)
         if order is not None:
             self._require_same_order(order)
             self._order, self._order_is_binding = order, False
+        previous = self._saved if self._given is None else self._given
         self._given = step
         if step != self._saved:
             self._unsaved = _Unsaved(step, self._storage.hold(state))
-        due = self._unsaved is not None and (step + 1) % self._every == 0
+        due = _is_due(previous, step, self._every)
         self._stop_if_asked()
         if due:
             self._write()
@@ -200,11 +196,9 @@ class BaseCheckpointer:
             )
 
     def _require_same_order(self, order: DataOrder) -> None:
-        if (
-            self._order_is_binding
-            and self._order
-            and (changes := order_changes(self._order, order))
-        ):
+        if not (self._order_is_binding and self._order):
+            return
+        if changes := _order_changes(self._order, order):
             raise ValueError(
                 f"resuming after step {self._saved} would repeat some rows and skip others: "
                 f"{'; '.join(changes)}. Change it back, or pass restore() allow_data_change=True"

@@ -1,17 +1,29 @@
-"""The proof, before any training, that all hosts read and write one folder."""
+"""Which folder holds the checkpoints, and the proof, before any training, that hosts share it."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 import uuid
 from typing import Any
 
 from spmd.errors import DisagreementError
-from spmd.gang import Gang, name_some
+from spmd.gang import Gang
+from spmd.wording import name_some
 
 # Network file systems may take a moment to show one client what another wrote.
 _VISIBLE_WITHIN_SECONDS = 5.0
+
+
+def checkpoint_directory(directory: str | os.PathLike[str] | None) -> str:
+    text = os.fspath(directory or os.environ.get("SPMD_CHECKPOINT_DIR", ""))
+    if not text:
+        raise ValueError(
+            "there is no checkpoint folder; set checkpointDir in the manifest, "
+            "or give Checkpointer a directory"
+        )
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
 def require_shared(folder: Any, gang: Gang) -> None:

@@ -7,6 +7,7 @@ from spmd.jax._data import Loader, data_shard, feed
 from spmd.jax._mesh import make_mesh
 from spmd.jax._start import init
 from spmd.jax._tpu import compile_only_devices
+from spmd.steps import Step
 
 __all__ = [
     "Axis",
@@ -15,6 +16,7 @@ __all__ = [
     "Loader",
     "PeerError",
     "ReadError",
+    "Step",
     "compile_only_devices",
     "data_shard",
     "feed",

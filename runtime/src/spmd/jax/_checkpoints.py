@@ -6,9 +6,10 @@ import os
 
 import jax
 
-from spmd.checkpoints.checkpointer import BaseCheckpointer, checkpoint_directory
+from spmd.arguments import whole_number_or_none
+from spmd.checkpoints.checkpointer import BaseCheckpointer
+from spmd.checkpoints.folder import checkpoint_directory
 from spmd.jax._internals import gang_of
-from spmd.rows.schedule import whole_number
 
 
 class Checkpointer(BaseCheckpointer):
@@ -37,6 +38,6 @@ class Checkpointer(BaseCheckpointer):
                 f"Checkpointer needs Orbax ({error}); run `pip install orbax-checkpoint`, "
                 "or add it to the image"
             ) from error
-        keep = None if keep is None else whole_number("keep", keep, 1)
+        keep = whole_number_or_none("keep", keep, 1)
         gang = gang_of(range(jax.process_count()))
         super().__init__(OrbaxStorage(checkpoint_directory(directory), keep, gang), gang, every)

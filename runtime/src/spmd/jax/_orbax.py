@@ -17,14 +17,15 @@ from etils import epath
 from jax.experimental import multihost_utils
 
 from spmd.checkpoints.notice import Notice, SignalNotice
-from spmd.gang import Gang, name_some
+from spmd.gang import Gang
 from spmd.jax._internals import has_preemption_service
 from spmd.steps import DataOrder
+from spmd.wording import name_some
 
 
 class OrbaxStorage:
     def __init__(self, directory: str, keep: int | None, gang: Gang) -> None:
-        self.folder = epath.Path(directory)
+        self.folder = _open(directory)
         self._keep, self._gang = keep, gang
         self._writer: Any = None
 
@@ -100,6 +101,15 @@ class _PreemptionNotice:
 
     def close(self) -> None:
         """The service keeps its signal handler until the process ends."""
+
+
+def _open(directory: str) -> Any:
+    try:
+        return epath.Path(directory.removeprefix("file://"))
+    except KeyError:
+        raise ValueError(
+            f"Orbax cannot open {directory}; use a folder, or a URL like gs://bucket/run"
+        ) from None
 
 
 def _is_key(leaf: Any) -> bool:

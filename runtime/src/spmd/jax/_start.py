@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from typing import Any
 
 import jax
 
-from spmd import process
+from spmd.exiting import exit_at_once_on_exceptions
 from spmd.jax import _internals
 from spmd.launch import Rendezvous, find_rendezvous
+from spmd.seat import an_ancestor_has_joined, take_seat
 
 _done = False
 
@@ -23,15 +25,27 @@ def init() -> None:
     global _done
     if _done:
         return
+    _give_cpu_devices_enough_threads()
     if not jax.distributed.is_initialized():
         rendezvous = find_rendezvous(os.environ, on_tpu=_internals.will_use_tpu())
-        if rendezvous is not None and not process.an_ancestor_has_joined(rendezvous):
+        if rendezvous is not None and not an_ancestor_has_joined(rendezvous):
             _join(rendezvous)
     if jax.distributed.is_initialized():
         _keep_children_out()
-        process.exit_at_once_on_exceptions()
+        exit_at_once_on_exceptions()
     _excuse_later_calls()
     _done = True
+
+
+def _give_cpu_devices_enough_threads() -> None:
+    """Virtual CPU devices deadlock in a loop that reads no result, unless each has two threads.
+
+    XLA makes one thread for each core or device. Steps that wait to be launched can take them all.
+    """
+    devices = jax.config.values["jax_num_cpu_devices"]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if devices > 1 and cores < 2 * devices:
+        os.environ.setdefault("PJRT_NPROC", str(2 * devices))
 
 
 def _join(rendezvous: Rendezvous) -> None:
@@ -57,7 +71,7 @@ def _join(rendezvous: Rendezvous) -> None:
 
 
 def _keep_children_out() -> None:
-    process.take_seat(_internals.joined_rendezvous())
+    take_seat(_internals.joined_rendezvous())
     # JAX read this when it was imported, so now it reaches only children, such as a loader's
     # workers. They must not claim the accelerator.
     os.environ["JAX_PLATFORMS"] = "cpu"

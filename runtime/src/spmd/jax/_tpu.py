@@ -8,9 +8,9 @@ from typing import Any
 
 from jax.experimental import topologies
 
+from spmd.arguments import whole_number
 from spmd.jax._internals import has_tpu
 from spmd.layout.slices import tpu_box
-from spmd.rows.schedule import whole_number
 
 # Without hardware, libtpu complains that these are missing. Its lock file guards chips, so here it
 # would only keep a second compilation from running. JAX has already turned metadata queries off.

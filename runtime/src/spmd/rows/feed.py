@@ -12,12 +12,12 @@ from contextlib import closing
 from typing import Any
 
 from spmd import steps
+from spmd.arguments import whole_number, whole_number_or_none
 from spmd.errors import ReadError
 from spmd.rows import checks
 from spmd.rows.local_batch import LocalBatch, from_batch
 from spmd.rows.placing import Backend, Placer, Specs
 from spmd.rows.prefetch import prefetched
-from spmd.rows.schedule import whole_number
 from spmd.rows.shares import Shares, nearest_multiples
 from spmd.steps import Step
 
@@ -33,7 +33,7 @@ def feed_batches(
     prefetch: int,
 ) -> Generator[Step, None, None]:
     start = whole_number("start_step", start_step, 0)
-    batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+    batch_size = whole_number_or_none("batch_size", batch_size, 1)
     placement = checks.placement_settings(backend.mesh, batch_axes, specs)
     backend.gang.agree("a feed", {**placement, "batch size": batch_size, "start_step": start})
     feed = _Feed(backend, Shares(backend.mesh, batch_axes, backend.gang.process), specs, batch_size)

@@ -8,12 +8,13 @@ from contextlib import closing
 from typing import Any
 
 from spmd import steps
+from spmd.arguments import whole_number, whole_number_or_none
 from spmd.rows import checks
 from spmd.rows.local_batch import Form, LocalBatch
 from spmd.rows.placing import Backend, Placer, Specs
 from spmd.rows.prefetch import DEFAULT_DEPTH, prefetched
 from spmd.rows.reader import Read, Reader, Reads, ThreadReads
-from spmd.rows.schedule import Plan, Schedule, whole_number
+from spmd.rows.schedule import Plan, Schedule
 from spmd.rows.shares import Shares, rows_of
 from spmd.rows.source import Collate, Source, Transform
 from spmd.steps import Step
@@ -49,7 +50,7 @@ class BaseLoader:
             "remainder": remainder,
         }
         self._start = whole_number("start_step", start_step, 0)
-        epochs = None if epochs is None else whole_number("epochs", epochs, 1)
+        epochs = whole_number_or_none("epochs", epochs, 1)
         placement = checks.placement_settings(backend.mesh, batch_axes, specs)
         backend.gang.agree(
             "a Loader", {**order, **placement, "epochs": epochs, "start_step": self._start}

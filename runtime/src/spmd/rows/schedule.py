@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -64,9 +63,3 @@ class Schedule:
             for i in range(count):
                 yield Plan(step + i, epoch, examples[i * len(rows) : (i + 1) * len(rows)])
             step += count
-
-
-def whole_number(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} is {value!r}; use a whole number, {least} or more")
-    return int(value)

@@ -129,19 +129,40 @@ def _as_columns(dataset: Any) -> LocalBatch | None:
     named = isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset)
     if not named and type(dataset) not in (np.ndarray, np.memmap) and not is_tensor(dataset):
         return None
-    nesting, columns = nest.flatten(dataset)
-    for path, column in zip(nest.paths(nesting), columns):
-        # NumPy would read anything else whole, on every host.
-        if not isinstance(column, (np.ndarray, list)) and not is_tensor(column):
-            raise TypeError(
-                f"a dict is read as columns, but {nest.leaf_name(path)} is a "
-                f"{type(column).__name__}; make it a NumPy array, or pass it as the dataset"
-            )
-    columns = [as_array(column) for column in columns]
+    nesting, values = nest.flatten(dataset)
+    _refuse_lists_of_rows(nesting, ())
+    names = [nest.leaf_name(path) for path in nest.paths(nesting)]
+    columns = [_as_column(name, value) for name, value in zip(names, values)]
     if len({column.shape[:1] for column in columns}) != 1 or columns[0].ndim == 0:
-        names = map(nest.leaf_name, nest.paths(nesting))
         shapes = [f"{name} is {list(column.shape)}" for name, column in zip(names, columns)]
         raise ValueError(
             f"a dataset's arrays need one length, but {', '.join(shapes) or 'it has none'}"
         )
     return LocalBatch(nesting, columns)
+
+
+def _refuse_lists_of_rows(nesting: nest.Nesting, path: nest.Path) -> None:
+    """Each of such a list's rows would be taken for a column."""
+    if nesting is None:
+        return
+    if nesting.kind is list:
+        raise TypeError(
+            f"a dict is read as columns, but {nest.leaf_name(path)} is a list of "
+            f"{len(nesting.keys)} arrays or containers; make it one array with np.stack, or pass "
+            "a list of examples as the dataset"
+        )
+    for key, child in zip(nesting.keys, nesting.children):
+        _refuse_lists_of_rows(child, (*path, key))
+
+
+def _as_column(name: str, value: Any) -> NDArray[Any]:
+    # NumPy would read anything else whole, on every host.
+    if not isinstance(value, (np.ndarray, list)) and not is_tensor(value):
+        raise TypeError(
+            f"a dict is read as columns, but {name} is a {type(value).__name__}; "
+            "make it a NumPy array, or pass it as the dataset"
+        )
+    try:
+        return as_array(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged; pad it to one length") from error

@@ -2,6 +2,7 @@
 
 from spmd.axes import Axis
 from spmd.errors import DisagreementError, PeerError, ReadError
+from spmd.steps import Step
 from spmd.torch._checkpoints import Checkpointer, read_checkpoint
 from spmd.torch._data import Loader, data_shard, feed
 from spmd.torch._mesh import make_mesh
@@ -14,6 +15,7 @@ __all__ = [
     "Loader",
     "PeerError",
     "ReadError",
+    "Step",
     "data_shard",
     "feed",
     "init",

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.state_dict_loader import load
 
-from spmd.checkpoints.checkpointer import BaseCheckpointer, checkpoint_directory
-from spmd.rows.schedule import whole_number
+from spmd.arguments import whole_number_or_none
+from spmd.checkpoints.checkpointer import BaseCheckpointer
+from spmd.checkpoints.folder import checkpoint_directory
 from spmd.torch import _state
 from spmd.torch._folder import Folder
 from spmd.torch._start import joined
@@ -37,7 +38,7 @@ class Checkpointer(BaseCheckpointer):
         every: int = 100,
         keep: int | None = 3,
     ) -> None:
-        keep = None if keep is None else whole_number("keep", keep, 1)
+        keep = whole_number_or_none("keep", keep, 1)
         gang = joined().gang()
         storage = DistributedStorage(checkpoint_directory(directory), keep, gang)
         super().__init__(storage, gang, every)

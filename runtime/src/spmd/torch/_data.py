@@ -11,13 +11,14 @@ import torch_xla
 import torch_xla.distributed.spmd as xs
 from numpy.typing import NDArray
 
+from spmd.arguments import whole_number
 from spmd.rows.feed import feed_batches
 from spmd.rows.loader import BaseLoader
 from spmd.rows.nesting import Path
 from spmd.rows.placing import Assemble, Indices, Spec, Specs
 from spmd.rows.prefetch import DEFAULT_DEPTH
 from spmd.rows.reader import Reader, Reads
-from spmd.rows.schedule import Plan, whole_number
+from spmd.rows.schedule import Plan
 from spmd.rows.shares import Shares
 from spmd.rows.source import Collate, Transform
 from spmd.rows.tensors import as_tensor

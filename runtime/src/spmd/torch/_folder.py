@@ -79,7 +79,7 @@ class Folder:
 
 
 def encode(outline: Any) -> bytes:
-    """Refuses now what a resume could not read, because reading never runs a checkpoint's code."""
+    """Refuses now what a resume could not read, because an outline is read as plain data only."""
     try:
         _decode(encoded := _encode(outline))
     except (pickle.PickleError, AttributeError, TypeError) as error:

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 import torch_xla.runtime as xr
 
-from spmd import process
 from spmd.errors import DisagreementError
-from spmd.gang import Gang, name_some
+from spmd.exiting import exit_at_once_on_exceptions
+from spmd.gang import Gang
 from spmd.launch import Rendezvous, find_rendezvous
+from spmd.seat import an_ancestor_has_joined, take_seat
 from spmd.torch import _internals
 from spmd.torch._store import JobStore
+from spmd.wording import name_some
 
 
 class Job(NamedTuple):
@@ -42,7 +44,7 @@ def init() -> None:
 def joined() -> Job:
     _internals.require_all()
     rendezvous = find_rendezvous(os.environ, on_tpu=xr.device_type() == "TPU")
-    is_a_child = process.an_ancestor_has_joined(rendezvous)
+    is_a_child = an_ancestor_has_joined(rendezvous)
     if is_a_child:
         # Such as a loader's worker, which imports the script again. The accelerator is taken.
         xr.set_device_type("CPU")
@@ -52,7 +54,7 @@ def joined() -> Job:
         xr.use_spmd()
     job = _alone() if rendezvous is None else _join(rendezvous)
     if not is_a_child:
-        process.take_seat(rendezvous)
+        take_seat(rendezvous)
     if sys.platform == "linux" and (rendezvous is None or rendezvous.is_loopback):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not dist.is_initialized():
@@ -62,7 +64,7 @@ def joined() -> Job:
         )
     if job.store is not None:
         # After the group, whose own hook would hold back the traceback until ours had exited.
-        process.exit_at_once_on_exceptions(job.store.tell_peers)
+        exit_at_once_on_exceptions(job.store.tell_peers)
     return job
 
 

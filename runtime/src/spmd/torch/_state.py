@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from spmd.gang import name_some
 from spmd.torch import _internals
+from spmd.wording import name_some
 
 # FSDPv2 and torch.compile put these in a parameter's name.
 _WRAPPERS = ("_orig_module", "_orig_mod")

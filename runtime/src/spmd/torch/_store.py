@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from spmd.errors import PeerError
 from spmd.launch import Rendezvous
+from spmd.wording import name_process
 
 _MEETING_TIME = timedelta(minutes=5)
 _LINGER_SECONDS = 30.0
@@ -59,7 +60,7 @@ class JobStore:
 
     def tell_peers(self, error: BaseException) -> None:
         """Without a supervisor, nothing else would end their wait."""
-        host = f"process {self._rendezvous.process_id} on {socket.gethostname()}"
+        host = name_process(self._rendezvous.process_id)
         with suppress(dist.DistError):
             self.tcp.compare_set(_FAILURE, "", f"{host} failed: {type(error).__name__}: {error}")
 

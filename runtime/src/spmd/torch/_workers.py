@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import threading
 import zlib
 from collections.abc import Iterator
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -17,6 +21,8 @@ from spmd.rows.local_batch import LocalBatch
 from spmd.rows.reader import Read, Reader
 from spmd.rows.schedule import Plan
 from spmd.rows.tensors import as_array, as_tensor
+
+_DYING_SECONDS = 5
 
 
 class WorkerReads:
@@ -34,15 +40,14 @@ class WorkerReads:
             generator=torch.Generator().manual_seed(seed),
         )
         self._batches: Iterator[Any] | None = None
+        self._workers: set[BaseProcess] = set()
 
     def __iter__(self) -> Iterator[Read]:
         return self
 
     def __next__(self) -> Read:
         try:
-            if self._batches is None:
-                self._batches = iter(self._loader)
-            plan, nesting, tensors = next(self._batches)
+            plan, nesting, tensors = self._fetch()
         except ReadError:
             raise
         except (RuntimeError, OSError, EOFError) as error:
@@ -52,8 +57,25 @@ class WorkerReads:
         self._step = plan.step + 1
         return plan, LocalBatch(nesting, [as_array(t) for t in tensors]) if tensors else None
 
+    def _fetch(self) -> Any:
+        if self._batches is None:
+            others = multiprocessing.active_children()
+            with _sigterm_blocked_from_birth():
+                self._batches = iter(self._loader)
+            self._workers = set(multiprocessing.active_children()).difference(others)
+        try:
+            return next(self._batches)
+        except (OSError, EOFError) as error:
+            # A dying worker's sockets close before a DataLoader can see that it is dead.
+            if dead := _first_to_die(self._workers):
+                raise RuntimeError(
+                    f"DataLoader worker (pid {dead.pid}) ended with exit code {dead.exitcode}"
+                ) from error
+            raise
+
     def close(self) -> None:
         self._batches = None  # A DataLoader's workers end when its iterator is freed.
+        self._workers = set()
 
 
 class _Batches(Dataset[Any]):
@@ -66,8 +88,31 @@ class _Batches(Dataset[Any]):
         return plan, nesting, [as_tensor(leaf) for leaf in leaves]
 
 
+def _first_to_die(workers: set[BaseProcess]) -> BaseProcess | None:
+    ending = multiprocessing.connection.wait([w.sentinel for w in workers], _DYING_SECONDS)
+    for worker in workers:
+        if worker.sentinel in ending:
+            worker.join()
+            return worker
+    return None
+
+
 def _unchanged(batch: Any) -> Any:
     return batch
+
+
+@contextlib.contextmanager
+def _sigterm_blocked_from_birth() -> Iterator[None]:
+    """Or a thread that starts in a worker before our code runs there could take the signal.
+
+    A fork server is left alone, since it would pass the block on to processes that are not ours.
+    """
+    served = multiprocessing.get_start_method(allow_none=True) == "forkserver"
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [] if served else [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _heed_only_the_parents_sigterm(worker: int) -> None:

@@ -9,10 +9,12 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
 from types import ModuleType
 
 _JOINED_VARIABLE = "SPMD_JOINED_PID"
+_LISTENER_SECONDS = 10
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 
@@ -33,6 +35,8 @@ def wrap(distributed: ModuleType, on_joined: Callable[[], None]) -> None:
             return
         given = signature.bind(*args, **kwargs).arguments
         arguments = _fill({name: value for name, value in given.items() if value is not None})
+        if arguments["process_id"] != 0:
+            _await_listener(str(arguments["coordinator_address"]))
         original(**{name: arguments[name] for name in arguments if name in signature.parameters})
         os.environ[_JOINED_VARIABLE] = str(os.getpid())
         on_joined()
@@ -54,6 +58,25 @@ def _fill(given: dict[str, object]) -> dict[str, object]:
         arguments.setdefault("coordinator_bind_address", address)
         _keep_gloo_on_loopback()
     return arguments
+
+
+def _await_listener(address: str) -> None:
+    """All hosts start at once, so most dial too early, and gRPC then backs off for a second or
+    more. Whatever is wrong for longer than this is left for JAX to report."""
+    import socket
+
+    host, _, port = address.rpartition(":")
+    deadline, pause = time.monotonic() + _LISTENER_SECONDS, 0.02
+    while time.monotonic() < deadline:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=1).close()
+        except ConnectionRefusedError:
+            time.sleep(pause)
+            pause *= 1.1
+        except (OSError, ValueError, OverflowError):
+            return
+        else:
+            return
 
 
 def _keep_gloo_on_loopback() -> None:

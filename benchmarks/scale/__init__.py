@@ -1,0 +1,27 @@
+"""How much one operator can carry, on the test cluster's real API server."""
+
+import subprocess
+import sys
+
+MEASURES = ("first_step", "creation", "many", "soak", "size", "crowd")
+
+
+def main(*names: str) -> None:
+    # Not at the top: the operator under measure is started through this package.
+    from benchmarks.restarts import own_namespace
+    from benchmarks.scale import first_step, table
+    from tests.testcluster import machine
+    from tests.testcluster.layout import ROOT, RUN
+
+    if obstacle := machine.obstacle():
+        print(f"Skipped: {obstacle}.")
+        return
+    simulated = list(names or MEASURES)
+    with own_namespace() as namespace:
+        table.head()
+        if "first_step" in simulated:
+            simulated.remove("first_step")
+            first_step.measure(namespace)
+        if simulated:
+            command = [RUN, sys.executable, "-m", f"{__name__}.simulated", *simulated]
+            subprocess.run(command, cwd=ROOT, check=True)

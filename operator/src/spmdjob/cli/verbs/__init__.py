@@ -1,0 +1,1 @@
+"""One file for each verb, imported only when it is used."""

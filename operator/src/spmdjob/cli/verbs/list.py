@@ -1,0 +1,23 @@
+"""`spmdjob list`."""
+
+import time
+
+from spmdjob.cli import console
+from spmdjob.cli.flags import Where
+from spmdjob.cli.verbs.connecting import connect
+from spmdjob.cli.views.overview import overview
+
+
+def show_jobs(where: Where, *, all_namespaces: bool, as_json: bool) -> None:
+    with connect(where) as client:
+        jobs = client.jobs(all_namespaces=all_namespaces)
+    jobs.sort(key=lambda job: job.metadata.creation_timestamp or 0)
+    if as_json:
+        console.show_json(
+            {"apiVersion": "v1", "kind": "List", "items": [j.to_json() for j in jobs]}
+        )
+    elif jobs:
+        console.show(overview(jobs, time.time(), console.width(), namespaces=all_namespaces))
+    else:
+        place = "any namespace" if all_namespaces else f"the namespace {client.namespace}"
+        console.remark(f"there are no jobs in {place}")

@@ -1,0 +1,73 @@
+"""`spmdjob logs`."""
+
+from dataclasses import dataclass, replace
+
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.status import Failure, Status, format_time
+from spmdjob.cli import console
+from spmdjob.cli.choosing import choose_hosts
+from spmdjob.cli.flags import Where
+from spmdjob.cli.verbs.connecting import LinePrinter, connect, first_hosts
+from spmdjob.cli.views.words import indented, line
+from spmdjob.errors import Invalid
+from spmdjob.gang.cause import blamed, describe
+
+
+@dataclass(frozen=True)
+class Choice:
+    hosts: list[str] | None
+    slices: list[str] | None
+    culprit: bool
+    attempt: int | None
+    tail: int | None
+    max_hosts: int
+
+
+def show_logs(
+    where: Where, name: str, choice: Choice, *, follow: bool, fold: bool, as_json: bool
+) -> None:
+    if choice.culprit and (choice.hosts or choice.slices):
+        raise Invalid("--culprit chooses the host; drop --host and --slice")
+    with connect(where) as client:
+        job = client.get(name)
+        status, failure = job.status or Status(), None
+        if choice.culprit:
+            failure, host = _culprit(job, status, choice.attempt)
+            choice = replace(choice, hosts=[host], attempt=failure.attempt)
+            console.say(line(describe(failure, job.name), "bold yellow"))
+        if not follow and (choice.attempt or 0) > status.attempt:
+            raise Invalid(
+                f"{job.name} has no attempt {choice.attempt}; its last is {status.attempt}"
+            )
+        hosts = first_hosts(job, choose_hosts(job, choice.hosts, choice.slices), choice.max_hosts)
+        printer, printed = LinePrinter(job, hosts, console.out), False
+        for entry in client.logs(
+            job,
+            follow=follow,
+            hosts=hosts,
+            attempt=choice.attempt,
+            tail=choice.tail,
+            fold=fold,
+            max_hosts=len(hosts),
+        ):
+            printed = True
+            if as_json:
+                names = [host.name(job.name) for host in entry.hosts]
+                fields = {"hosts": names, "time": format_time(entry.time), "text": entry.text}
+                console.show_json(fields, one_line=True)
+            else:
+                printer.print([entry])
+    if not printed and choice.tail != 0:
+        console.remark(f"no such output; a pod's log goes with it. {job.name} is {status.phase}")
+        if failure and failure.message:
+            console.say(line("The job's status has kept this:") + indented(failure.message))
+
+
+def _culprit(job: SPMDJob, status: Status, attempt: int | None) -> tuple[Failure, str]:
+    failures = [failure for failure in status.failures if attempt in (None, failure.attempt)]
+    if not failures:
+        which = "" if attempt is None else f" of attempt {attempt}"
+        raise Invalid(f"{job.name} has no failure{which} on record, and so no culprit")
+    if (host := blamed(failures[-1])) is None:
+        raise Invalid(f"no one host is to blame: {describe(failures[-1], job.name)}")
+    return failures[-1], host.name(job.name)

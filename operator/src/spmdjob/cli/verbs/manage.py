@@ -1,0 +1,50 @@
+"""`spmdjob suspend`, `resume` and `delete`."""
+
+from spmdjob.api.job import SPMDJob
+from spmdjob.cli import console
+from spmdjob.cli.flags import Where
+from spmdjob.cli.verbs.connecting import connect
+from spmdjob.cli.views.words import hardware_words, line
+from spmdjob.errors import NotFound
+
+
+def suspend_job(where: Where, name: str, *, wait: bool, as_json: bool) -> None:
+    with connect(where) as client:
+        job = client.suspend(name, wait=False)
+        if wait and not job.has_ended:
+            console.remark("the hosts have their grace period to save")
+            job = client.suspend(job, wait=True)
+    if job.has_ended:
+        _tell(job, "has ended, and holds no slice", as_json)
+    else:
+        _tell(job, "is suspended" if wait else "is being suspended", as_json)
+
+
+def resume_job(where: Where, name: str, slices: int | None, *, as_json: bool) -> None:
+    with connect(where) as client:
+        job = client.resume(name, slices=slices)
+    _tell(job, f"goes on, with {hardware_words(job.spec.accelerator, job.spec.shape)}", as_json)
+
+
+def delete_jobs(where: Where, names: list[str], *, wait: bool, ignore_not_found: bool) -> None:
+    with connect(where) as client:
+        # All are looked up first, so that a misspelt name deletes none.
+        jobs = []
+        for name in dict.fromkeys(names):
+            try:
+                jobs.append(client.get(name))
+            except NotFound:
+                if not ignore_not_found:
+                    raise
+        for job in jobs:
+            client.delete(job, wait=False)
+            console.show(line(f"{job.name} is deleted"))
+        for job in jobs if wait else ():
+            client.await_no_pods(job)
+
+
+def _tell(job: SPMDJob, words: str, as_json: bool) -> None:
+    if as_json:
+        console.show_json(job.to_json())
+    else:
+        console.show(line(f"{job.name} {words}"))

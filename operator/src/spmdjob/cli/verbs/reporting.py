@@ -1,0 +1,48 @@
+"""How `run` and `wait` end: the verdict, the JSON and the summary."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from spmdjob.api.job import SPMDJob
+from spmdjob.cli import console, exits
+from spmdjob.cli.views.narration import Verdict, verdict_lines
+from spmdjob.cli.views.summary import error_summary, job_summary
+from spmdjob.errors import Invalid, SPMDJobError
+
+
+@dataclass(frozen=True)
+class Report:
+    as_json: bool
+    summary: Path | None
+
+    @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        """A summary that cannot be written is told of now, and not after the job."""
+        if problem := self._append(""):
+            raise Invalid(problem)
+        try:
+            yield
+        except SPMDJobError as error:
+            self._append(error_summary(str(error), exits.for_error(error)))
+            raise
+
+    def give(self, job: SPMDJob, verdict: Verdict) -> int:
+        """Returns the exit code."""
+        console.say(verdict_lines(job, verdict))
+        if self.as_json:
+            with console.even_if_unread():
+                console.show_json(job.to_json())
+        if problem := self._append(job_summary(job, verdict)):
+            console.remark(problem)
+        return verdict.code
+
+    def _append(self, markdown: str) -> str | None:
+        if self.summary is not None:
+            try:
+                with self.summary.open("a", encoding="utf-8", errors="replace") as file:
+                    file.write(markdown)
+            except OSError as error:
+                return f"cannot write the summary to {self.summary}: {error.strerror}"
+        return None

@@ -1,0 +1,72 @@
+"""`spmdjob status`."""
+
+import time
+from collections.abc import Iterator
+
+from rich.live import Live
+
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import HostId
+from spmdjob.cli import console
+from spmdjob.cli.flags import Where
+from spmdjob.cli.verbs.connecting import connect
+from spmdjob.cli.views.status import status_page
+from spmdjob.client.connection import Refused
+from spmdjob.client.inspecting import Inspector
+from spmdjob.gang.world import Pod
+
+_Look = tuple[SPMDJob, dict[HostId, Pod] | None]
+
+_LOOK_SECONDS = 1
+# A large job's pods take long to list. The pause is this many times that, to spare the server.
+_REST_FACTOR = 10
+
+
+def show_status(where: Where, name: str, *, watch: bool, as_json: bool) -> None:
+    with connect(where) as client:
+        job = client.get(name)
+        if as_json:
+            for latest in client.watch(job) if watch else [job]:
+                console.show_json(latest.to_json(), one_line=watch)
+        elif not watch:
+            console.show(status_page(job, _pods(client, job), time.time(), console.width()))
+        elif console.out.is_terminal:
+            _keep_on_screen(_looks(client, job))
+        else:
+            _print_each_change(_looks(client, job))
+
+
+def _keep_on_screen(looks: Iterator[_Look]) -> None:
+    with Live(console=console.out, auto_refresh=False) as live:
+        for job, pods in looks:
+            brief = not job.has_ended
+            live.update(
+                status_page(job, pods, time.time(), console.width(), brief=brief), refresh=True
+            )
+
+
+def _print_each_change(looks: Iterator[_Look]) -> None:
+    shown = None
+    for job, pods in looks:
+        if (job, pods) != shown:
+            console.show(status_page(job, pods, time.time(), None) + "\n")
+            shown = job, pods
+
+
+def _looks(client: Inspector, job: SPMDJob) -> Iterator[_Look]:
+    while True:
+        began = time.monotonic()
+        pods = _pods(client, job)
+        took = time.monotonic() - began
+        yield job, pods
+        if job.has_ended:
+            return
+        time.sleep(min(max(_LOOK_SECONDS, _REST_FACTOR * took), 30))
+        job = client.get(job)
+
+
+def _pods(client: Inspector, job: SPMDJob) -> dict[HostId, Pod] | None:
+    try:
+        return client.pods(job)
+    except Refused:
+        return None

@@ -1,0 +1,142 @@
+"""A plan, as text. Its length is bounded whatever the job's size."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from spmdjob.api.accelerators import topology_text
+from spmdjob.cli.views.plan_map import mesh_maps
+from spmdjob.cli.views.plan_words import headline, ring_words, span
+from spmdjob.cli.views.words import count
+from spmdjob.planning.plan import Plan, Reader
+from spmdjob.planning.reading import Reading
+
+_MOST_READERS = 16
+_MOST_RUNS = 4
+_MOST_SLICES = 4
+
+
+def plan_view(plan: Plan, width: int, *, ascii_only: bool = False) -> RenderableType:
+    parts: list[RenderableType] = [Text(headline(plan), "bold"), _table(None, [*_facts(plan)])]
+    parts += [Text(), *_axes(plan), Text(), *mesh_maps(plan, width, ascii_only=ascii_only), Text()]
+    if plan.reading is None:
+        return Group(*parts, Text("Add --batch-size to see which rows each host reads.", "dim"))
+    return Group(*parts, *_rows(plan, plan.reading))
+
+
+def _facts(plan: Plan) -> Iterator[list[str]]:
+    shape, hardware = plan.job.spec.shape, plan.hardware
+    processes = shape.processes_per_host
+    each = f", each with {processes} processes" if processes > 1 else ""
+    yield ["Hosts", f"{shape.hosts:,}{_per_slice(shape.hosts_per_slice, shape.slices)}{each}"]
+    if tpu := shape.tpu:
+        sides = zip("xyz", plan.layout.wraps, strict=False)
+        wrapping = ", ".join(name for name, wraps in sides if wraps)
+        links = f"wraps around in {wrapping}" if wrapping else "does not wrap around"
+        yield ["Chips", f"{hardware.chips:,}; a slice is {topology_text(tpu.topology)} and {links}"]
+    yield ["Devices", f"{shape.devices:,}, {shape.devices_per_host} to a host"]
+    if hardware.chips and hardware.gib_per_chip:
+        total = hardware.chips * hardware.gib_per_chip
+        each_device = f"{total // shape.devices} GiB to a device"
+        yield ["Memory", f"{total:,} GiB of HBM, {each_device}"]
+    yield ["Nodes", _pools(plan)]
+
+
+def _per_slice(number: int, slices: int) -> str:
+    return f", {number:,} to a slice" if slices > 1 else ""
+
+
+def _pools(plan: Plan) -> str:
+    spec, pools = plan.job.spec, plan.hardware.pools
+    if pools is None:
+        return f"any with room for {count(spec.shape.hosts, 'pod')}"
+    kind = pools.machine_type or f"with {spec.shape.devices_per_host} {spec.accelerator} each"
+    words = [f"{count(pools.count, 'pool')} of {count(pools.nodes_each, 'node')}", kind]
+    capacity = spec.capacity
+    options = {
+        f"topology {pools.topology}": pools.topology,
+        "Spot": capacity.spot,
+        "flex-start": capacity.flex_start,
+        f"reservation {capacity.reservation}": capacity.reservation,
+        f"placement policy {capacity.placement_policy}": capacity.placement_policy,
+    }
+    words += [text for text, given in options.items() if given]
+    lacking = pools.needs_placement_policy and not capacity.placement_policy
+    return ", ".join(words) + "\nGKE needs capacity.placementPolicy to make such a pool" * lacking
+
+
+def _axes(plan: Plan) -> Iterator[RenderableType]:
+    shape = plan.job.spec.shape
+    head = ["Axis", "Size", "Slices", "Hosts"]
+    rows = [[a.name, f"{a.size:,}", f"{a.slices:,}", f"{a.hosts:,}"] for a in plan.layout.axes]
+    if shape.tpu:
+        head += ["Link load", "A ring in a slice"]
+        for row, axis in zip(rows, plan.layout.axes, strict=True):
+            row += [str(axis.link_load), ring_words(axis)]
+    yield _table(head, rows, numbers=range(1, 5))
+    if shape.tpu:
+        load = "Link load is the most flows on one link. It is a model; lower is better."
+        between = " It leaves out the slower network between slices." * (shape.slices > 1)
+        yield Text(load + between, "dim")
+    if shape.slices > 1:
+        yield Text()
+        for slice_id in _some(shape.slices, _MOST_SLICES):
+            held = {} if slice_id is None else plan.layout.positions_of_slice(slice_id)
+            words = ", ".join(f"{name} {span(positions)}" for name, positions in held.items())
+            yield Text("..." if slice_id is None else f"Slice {slice_id} has {words}")
+
+
+def _rows(plan: Plan, reading: Reading) -> Iterator[RenderableType]:
+    shape = plan.job.spec.shape
+    over = " x ".join(reading.axes) or "no axis"
+    each = count(reading.rows_per_device, "row")
+    yield Text(f"A batch of {reading.batch_size:,} over {over}: {each} to a device", "bold")
+    who = "Process" if shape.processes_per_host > 1 else "Host"
+    rows = [
+        ["...", "", ""] if process is None else _reader_row(plan, plan.reader(process))
+        for process in _some(shape.processes, _MOST_READERS)
+    ]
+    yield _table([who, "Reads", "Rows"], rows, numbers=range(1, 2))
+    if reading.rows_read == reading.batch_size:
+        yield Text("Each row is read once.")
+    else:
+        times = f"{round(reading.rows_read / reading.batch_size, 2):g} times"
+        times += " on average" * bool(reading.rows_read % reading.batch_size)
+        yield Text(f"Each row is read {times}: once by each {who.lower()} that holds it.")
+    if shape.multi_host_tpu:
+        yield Text(
+            "A TPU host's rows follow from where its chips are. Any pod of the slice may land "
+            "there, so a pod's number says nothing of its rows.",
+            "dim",
+        )
+
+
+def _reader_row(plan: Plan, reader: Reader) -> list[str]:
+    shape = plan.job.spec.shape
+    if reader.pod:
+        name = reader.pod + f" #{reader.process_in_host}" * (shape.processes_per_host > 1)
+    else:
+        sides = zip("xyz", reader.corner or (), plan.layout.host_sides, strict=False)
+        chips = ", ".join(f"{way} {span(range(at, at + side))}" for way, at, side in sides)
+        name = f"slice {reader.slice}, " * (shape.slices > 1) + chips
+    runs = [span(run) for run in reader.rows[:_MOST_RUNS]]
+    more = len(reader.rows) - len(runs)
+    total = sum(run.stop - run.start for run in reader.rows)
+    return [name, f"{total:,}", ", ".join(runs) + f" and {count(more, 'more run')}" * (more > 0)]
+
+
+def _some(number: int, most: int) -> list[int | None]:
+    """All of these indices, or else the first few, None for a gap, and the last."""
+    return [*range(number)] if number <= most else [*range(most // 2), None, number - 1]
+
+
+def _table(head: list[str] | None, rows: list[list[str]], numbers: range = range(0)) -> Table:
+    table = Table(box=None, show_header=head is not None, pad_edge=False)
+    for index in range(len(rows[0])):
+        title = Text(head[index] if head else "")
+        table.add_column(title, justify="right" if index in numbers else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table

@@ -1,0 +1,87 @@
+"""Small pieces of wording that the views share."""
+
+import itertools
+import re
+from collections.abc import Iterable
+
+from rich.text import Text
+
+from spmd.axes import fit_axes
+from spmdjob.api.shape import HostId, Shape
+from spmdjob.api.status import Phase
+
+PHASE_STYLES = {
+    Phase.PENDING: "yellow",
+    Phase.STARTING: "cyan",
+    Phase.RUNNING: "green",
+    Phase.RESTARTING: "magenta",
+    Phase.SUSPENDED: "blue",
+    Phase.SUCCEEDED: "green",
+    Phase.FAILED: "red",
+}
+_HOST_COLOURS = ("cyan", "magenta", "green", "blue", "yellow")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """What a pod wrote must not move the cursor, or change what else is on the screen."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", _COLOUR_CODE.sub("", text))
+
+
+def line(words: str, style: str = "") -> Text:
+    return Text.assemble((printable(words), style), "\n")
+
+
+def indented(block: str, by: int = 4) -> Text:
+    return Text(
+        "".join(f"{' ' * by}{row}".rstrip() + "\n" for row in printable(block).splitlines())
+    )
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    whole = max(round(seconds), 0)
+    if whole < 120:
+        return f"{whole} s"
+    if whole < 3600:
+        return f"{whole // 60} min {whole % 60} s"
+    if whole < 2 * 86400:
+        return f"{whole // 3600} h {whole % 3600 // 60} min"
+    return f"{whole // 86400} d {whole % 86400 // 3600} h"
+
+
+def mesh_words(shape: Shape) -> str:
+    axes = fit_axes(shape.mesh, shape.devices, shape.slices)
+    return " x ".join(f"{axis.name}={axis.size}" for axis in axes)
+
+
+def hardware_words(accelerator: str, shape: Shape) -> str:
+    slices = f"{shape.slices:,} x " if shape.slices > 1 else ""
+    return f"{slices}{accelerator}, {count(shape.hosts, 'host')}, mesh {mesh_words(shape)}"
+
+
+def host_colour(shape: Shape, host: HostId) -> str:
+    return _HOST_COLOURS[(host.slice * shape.hosts_per_slice + host.host) % len(_HOST_COLOURS)]
+
+
+def host_list(job_name: str, hosts: Iterable[HostId], longest: int | None = None) -> str:
+    """As Slurm writes one, such as lm-0-[0-2,5]. One that is too long becomes a count."""
+    ordered = sorted(hosts)
+    slices_by_hosts: dict[str, list[int]] = {}
+    for slice_id, members in itertools.groupby(ordered, lambda host: host.slice):
+        slices_by_hosts.setdefault(_ranges(host.host for host in members), []).append(slice_id)
+    text = ",".join(f"{job_name}-{_ranges(ids)}-{hs}" for hs, ids in slices_by_hosts.items())
+    if longest is None or len(text) <= longest:
+        return text
+    return f"{ordered[0].name(job_name)} +{len(ordered) - 1}"
+
+
+def _ranges(ascending: Iterable[int]) -> str:
+    numbers = list(ascending)
+    runs = (list(run) for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0]))
+    words = [f"{run[0][1]}-{run[-1][1]}" if len(run) > 1 else f"{run[0][1]}" for run in runs]
+    return f"[{','.join(words)}]" if len(numbers) > 1 else words[0]

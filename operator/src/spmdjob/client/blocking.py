@@ -1,0 +1,225 @@
+"""The client's public face. Its calls block, and work in a notebook, whose own loop is running."""
+
+import asyncio
+import contextlib
+import os
+import threading
+import time
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.limits import MAX_HOSTS_FOLLOWED
+from spmdjob.api.shape import HostId
+from spmdjob.api_server import ApiError
+from spmdjob.client import bundle, commands, jobs
+from spmdjob.client.commands import CommandResult
+from spmdjob.client.connection import Connection
+from spmdjob.client.folding import LogLine
+from spmdjob.client.hosts import select
+from spmdjob.client.jobs import Ref
+from spmdjob.client.kubeconfig import log_in
+from spmdjob.client.logs import Logs, Wanted
+from spmdjob.errors import ClusterError, Invalid, NotFound
+from spmdjob.manifest.loading import Source, load_job
+
+_Result = TypeVar("_Result")
+Job = str | SPMDJob
+Hosts = Iterable[tuple[int, int]] | None
+
+
+class Client:
+    """A job is given by its name, or as an SPMDJob that a call has returned, which means that very
+    job. Hosts are given as (slice, host) pairs, and None means all."""
+
+    def __init__(
+        self,
+        *,
+        namespace: str | None = None,
+        context: str | None = None,
+        kubeconfig: str | os.PathLike[str] | None = None,
+        remark: Callable[[str], None] = lambda words: None,
+    ) -> None:
+        """The defaults are kubectl's. `remark` is told of outages, and of what is left out."""
+        file = os.fspath(kubeconfig) if kubeconfig else None
+        self._connection = Connection(lambda: log_in(file, context), remark)
+        self._chosen_namespace = namespace
+        self.namespace = namespace or self._connection.namespace
+        # By UID, jobs seen to end that may be deleted before `wait` is asked for them.
+        self._short_lived: dict[str | None, SPMDJob] = {}
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Jobs go on."""
+        if not self._loop.is_closed():
+            self._call(self._end())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def submit(
+        self,
+        manifest: Source | SPMDJob,
+        *,
+        code: str | os.PathLike[str] | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        replace: bool = False,
+    ) -> SPMDJob:
+        """`manifest` is a file's path or a mapping. `code` is a folder to send, `overrides` are as
+        for `--set`, and `replace` first deletes a job of the same name."""
+        if isinstance(manifest, SPMDJob):  # Any remarks were made when it was first loaded.
+            job = load_job(manifest.to_json(), overrides)
+        else:
+            job = load_job(manifest, overrides, remark=self._connection.remark)
+        stated, chosen = job.metadata.namespace, self._chosen_namespace
+        if stated and chosen and stated != chosen:
+            raise Invalid(f"the manifest's namespace is {stated}, not {chosen}; remove one of them")
+        if job.spec.code and code is None:
+            raise Invalid(
+                "spec.code goes with the job that it was sent for; send it again: --code DIR"
+            )
+        parts = bundle.pack(Path(code)) if code is not None else []
+        ref = Ref(stated or self.namespace, job.name)
+        if replace:
+            self._call(jobs.rehearse(self._connection, ref, job))
+            with contextlib.suppress(NotFound):
+                old = self._call(jobs.delete(self._connection, ref))
+                self._connection.remark(f"deleted the old {old.name}; waiting for its pods to end")
+                self._call(jobs.await_no_pods(self._connection, old))
+        return self._call(jobs.submit(self._connection, ref, job, parts))
+
+    def get(self, job: Job) -> SPMDJob:
+        return self._call(jobs.read(self._connection, self._ref(job)))
+
+    def jobs(self, *, all_namespaces: bool = False) -> list[SPMDJob]:
+        return self._call(
+            jobs.read_all(self._connection, None if all_namespaces else self.namespace)
+        )
+
+    def watch(self, job: Job, *, timeout: float | None = None) -> Iterator[SPMDJob]:
+        """The job now, and after each change until it has ended. Raises TimeoutError."""
+        return self._iterate(jobs.watch(self._connection, self._ref(job)), timeout)
+
+    def wait(self, job: Job, *, timeout: float | None = None) -> SPMDJob:
+        """The job once it has succeeded or failed. Raises TimeoutError, and leaves it running."""
+        if not isinstance(job, str) and job.metadata.uid in self._short_lived:
+            return self._short_lived[job.metadata.uid]
+        for latest in self.watch(job, timeout=timeout):
+            ended = latest
+        return ended
+
+    def logs(
+        self,
+        job: Job,
+        *,
+        follow: bool = False,
+        hosts: Hosts = None,
+        attempt: int | None = None,
+        tail: int | None = None,
+        fold: bool = True,
+        max_hosts: int = MAX_HOSTS_FOLLOWED,
+    ) -> Iterator[LogLine]:
+        """The hosts' output, merged. `follow` goes on until the job has ended. `tail` keeps the
+        last lines of each host's past, and `fold` gives a line that several hosts printed once.
+        Only the first `max_hosts` are read, since each takes a connection to the API server."""
+        found = self.get(job)
+        if len(chosen := select(found, hosts)) > max_hosts:
+            self._connection.remark(f"reading the first {max_hosts} of {len(chosen)} hosts")
+        logs = Logs(self._connection, found, Wanted(chosen[:max_hosts], attempt, tail, fold))
+        if not follow:
+            return iter(self._call(logs.past()))
+        news = self._iterate(logs.follow(needed=True), None)
+        return (line for lines in news if isinstance(lines, list) for line in lines)
+
+    def exec(
+        self,
+        job: Job,
+        command: Sequence[str],
+        *,
+        hosts: Hosts = None,
+        parallel: int = 16,
+        timeout: float | None = None,
+    ) -> dict[HostId, CommandResult]:
+        """Run a command in the hosts' pods, `parallel` at a time, giving each `timeout` seconds."""
+        if isinstance(command, str) or not command or parallel < 1:
+            raise Invalid("give the command as a list of words, and `parallel` as 1 or more")
+        found = self.get(job)
+        chosen = select(found, hosts)
+        return self._call(
+            commands.run_on_hosts(self._connection, found, chosen, command, parallel, timeout)
+        )
+
+    def suspend(self, job: Job, *, wait: bool = True) -> SPMDJob:
+        """The hosts get time to save, and their pods are removed. `wait` waits for that."""
+        found = self._call(jobs.suspend(self._connection, self._ref(job)))
+        return self._call(jobs.await_suspension(self._connection, found)) if wait else found
+
+    def resume(self, job: Job, *, slices: int | None = None) -> SPMDJob:
+        return self._call(jobs.resume(self._connection, self._ref(job), slices))
+
+    def delete(self, job: Job, *, wait: bool = True) -> None:
+        """The job goes, with its pods, logs and code. `wait` waits until the pods have ended."""
+        found = self._call(jobs.delete(self._connection, self._ref(job)))
+        if wait:
+            self._call(jobs.await_no_pods(self._connection, found))
+
+    def _ref(self, job: Job) -> Ref:
+        if isinstance(job, str):
+            return Ref(self.namespace, job.removeprefix("spmdjob/"))
+        return Ref(job.metadata.namespace or self.namespace, job.name, job.metadata.uid)
+
+    def _call(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        except ApiError as error:
+            raise ClusterError(str(error)) from None
+        finally:
+            future.cancel()  # After a KeyboardInterrupt, it is still running.
+
+    def _iterate(self, source: AsyncIterator[_Result], timeout: float | None) -> Iterator[_Result]:
+        deadline = None if timeout is None else time.monotonic() + timeout
+
+        async def step() -> list[_Result]:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    return [await anext(source)]
+            except StopAsyncIteration:
+                return []
+
+        while found := self._call(step()):
+            (news,) = found
+            ended = news if isinstance(news, SPMDJob) and news.has_ended else None
+            if ended and ended.spec.ttl_seconds_after_finished is not None:
+                self._short_lived[ended.metadata.uid] = ended
+            yield news
+            if deadline is not None and time.monotonic() > deadline and not ended:
+                raise TimeoutError
+
+    async def _end(self) -> None:
+        # One that was cancelled already may be undoing its work, as an interrupted `submit` does.
+        undoing = [task for task in asyncio.all_tasks() if task.cancelling()]
+        await asyncio.gather(*undoing, return_exceptions=True)
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._loop.shutdown_asyncgens()
+        await self._connection.aclose()

@@ -1,0 +1,1 @@
+"""Reads the job in a file as people write it, or says on which line it is wrong, and the fix."""

@@ -1,0 +1,146 @@
+"""Finds mistakes in the parts of a job that go into the pod as they are: the template, and `env`.
+
+A cluster may have fields that the schema lacks. So an unknown field is a mistake only if it looks
+like a slip of the hand, or of the indent. Any other is doubted, and left to the cluster.
+"""
+
+import difflib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from spmdjob.api.base import Json
+from spmdjob.manifest import advice, pod_schema
+from spmdjob.manifest.advice import Path
+from spmdjob.manifest.pod_schema import Type
+
+# What each scalar type takes, and what it is called.
+_SCALARS: dict[str, tuple[tuple[type, ...], str]] = {
+    "text": ((str,), "text"),
+    "integer": ((int,), "a valid integer"),
+    "boolean": ((bool,), "true or false"),
+    "quantity": ((str, int, float), "a quantity, such as 2 or 4Gi"),
+    "port": ((str, int), "a port's number or name"),
+}
+# Up to this length, another letter makes another word: os and qos, nfs and zfs, mode and node.
+_SHORT_NAME = 4
+
+
+class Finding(NamedTuple):
+    path: Path
+    words: str
+    is_mistake: bool = True
+
+
+def findings(spec: Json) -> Iterator[Finding]:
+    for field in ("env", "template"):
+        if spec.get(field):
+            path = ("spec", field)
+            yield from _check(spec[field], pod_schema.type_at(path), path, parent="any")
+
+
+def _check(value: Any, kind: Type, path: Path, parent: Type) -> Iterator[Finding]:
+    """`parent` is the object that holds the value, or the list that it is in."""
+    if value is None or kind == "any":
+        return
+    if not _fits(value, kind):
+        yield Finding(path, _wrong_type(value, kind))
+    elif isinstance(kind, list):
+        for index, entry in enumerate(value):
+            yield from _check(entry, kind[0], (*path, index), parent)
+    elif isinstance(kind, dict):
+        for key, entry in value.items():
+            yield from _check(entry, kind["*"], (*path, key), parent)
+    elif fields := pod_schema.fields(kind):
+        for key, entry in value.items():
+            if key in fields:
+                yield from _check(entry, fields[key], (*path, key), kind)
+            elif entry is not None:
+                yield _unknown(key, value, kind, (*path, key), parent)
+
+
+def _unknown(key: str, mapping: Json, kind: Type, path: Path, parent: Type) -> Finding:
+    value, fields = mapping[key], pod_schema.fields(kind)
+    if meant := _misspelt(key, value, fields):
+        return Finding(path, advice.did_you_mean(meant))
+    doubt = (
+        f"Kubernetes {pod_schema.release()} has no such field here, so it is left to the cluster"
+    )
+    for level, way in _other_levels(mapping, kind, parent):
+        there = pod_schema.fields(level).get(key)
+        if there and _fits(value, there):
+            # A setting may come to a second level, as `resources` came to the pod and
+            # `restartPolicy` to the container. No list or free mapping has.
+            if isinstance(there, str):
+                return Finding(path, f"{doubt}; it likely {way}", is_mistake=False)
+            return Finding(path, way)
+    close = difflib.get_close_matches(key, fields, n=1)
+    return Finding(path, f"{doubt}; did you mean {close[0]}?" if close else doubt, is_mistake=False)
+
+
+def _fits(value: Any, kind: Type) -> bool:
+    """Without a look inside the value."""
+    if isinstance(kind, str) and kind in _SCALARS:
+        # The API server stores 30.0 as 30.
+        is_whole = isinstance(value, float) and value.is_integer()
+        return (int if is_whole else type(value)) in _SCALARS[kind][0]
+    return kind == "any" or isinstance(value, list if isinstance(kind, list) else dict)
+
+
+def _wrong_type(value: Any, kind: Type) -> str:
+    if kind == "text" and isinstance(value, int | float):
+        return advice.needs_quotes(value)
+    if isinstance(kind, list):
+        if isinstance(value, dict) and "name" in pod_schema.fields(kind[0]):
+            return "must be a list; start each entry with a dash, as in `- name: ...`"
+        return "must be a list; start each entry with a dash, or put them in [brackets]"
+    if isinstance(kind, dict) or kind not in _SCALARS:
+        if isinstance(value, list):
+            return "must be a mapping, not a list; remove the dashes"
+        keys = list(pod_schema.fields(kind))
+        key = "name" if "name" in keys else keys[0] if len(keys) == 1 else "key"
+        return f"must be a mapping, such as {{{key}: ...}}, not {str(value)[:60]!r}"
+    words = f"should be {_SCALARS[kind][1]}, not {str(value)[:60]!r}"
+    bare = {
+        "integer": str(value).removeprefix("-").isdecimal(),
+        "boolean": value in ("true", "false"),
+    }
+    return f"{words}; remove the quotes" if bare.get(kind) else words
+
+
+def _misspelt(key: str, value: Any, fields: dict[str, Type]) -> str | None:
+    plain = key.lower().replace("_", "").replace("-", "")
+    meant = [name for name in fields if name.lower() == plain] or [
+        name
+        for name, kind in fields.items()
+        if _is_one_slip(plain, name.lower()) and not _may_succeed(key, value, name, kind)
+    ]
+    return meant[0] if meant else None
+
+
+def _is_one_slip(given: str, name: str) -> bool:
+    """Two would be too many: podSelector is two from nodeSelector, and hostPID from hostIPC."""
+    same = 0
+    while same < len(name) and given[same : same + 1] == name[same]:
+        same += 1
+    ours, theirs = given[same:], name[same:]
+    swapped = ours == theirs[:2][::-1] + theirs[2:]
+    dropped, added, changed = ours == theirs[1:], ours[1:] == theirs, ours[1:] == theirs[1:]
+    if len(name) <= _SHORT_NAME:
+        return swapped or given == f"{name}s" or (dropped and len(name) == _SHORT_NAME)
+    return swapped or dropped or added or changed
+
+
+def _may_succeed(key: str, value: Any, name: str, kind: Type) -> bool:
+    """Kubernetes extends a field with a list, as podIPs does podIP, or with a numbered version."""
+    is_plural = key == f"{name}s" and isinstance(value, list) and not isinstance(kind, list)
+    return is_plural or key[-1:].isdigit()
+
+
+def _other_levels(mapping: Json, kind: Type, parent: Type) -> Iterator[tuple[Type, str]]:
+    """The objects one level up and down, each with the way there. Those in `mapping` come first."""
+    yield parent, "belongs one level up; indent it less"
+    for name, below in sorted(pod_schema.fields(kind).items(), key=lambda f: f[0] not in mapping):
+        if isinstance(below, list):
+            yield below[0], f"belongs in an entry of {name}; indent it"
+        else:
+            yield below, f"belongs under {name}; indent it"

@@ -1,0 +1,51 @@
+"""A job's plan as a whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import HostId
+from spmdjob.errors import Invalid
+from spmdjob.planning.hardware import Hardware, hardware_for
+from spmdjob.planning.layout import Layout
+from spmdjob.planning.reading import Reading
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A process, and the rows that it reads."""
+
+    slice: int
+    # A TPU host is known by its lowest chip, since any of its slice's pods may land on it.
+    corner: tuple[int, ...] | None
+    pod: str | None
+    process_in_host: int
+    rows: list[range]
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: SPMDJob
+    hardware: Hardware
+    layout: Layout
+    reading: Reading | None
+
+    def reader(self, process: int) -> Reader:
+        shape = self.job.spec.shape
+        host, in_host = divmod(process, shape.processes_per_host)
+        host_id = HostId(*divmod(host, shape.hosts_per_slice))
+        return Reader(
+            host_id.slice,
+            self.layout.corner_of_host(host_id.host),
+            None if shape.multi_host_tpu else host_id.name(self.job.name),
+            in_host,
+            self.reading.rows(process) if self.reading else [],
+        )
+
+
+def plan_job(job: SPMDJob, batch_size: int | None, batch_axes: Sequence[str] | None) -> Plan:
+    if batch_size is None and batch_axes is not None:
+        raise Invalid("batch axes are given, but no batch size; add --batch-size")
+    layout = Layout(job.spec.shape)
+    reading = None if batch_size is None else Reading(layout.mesh, batch_size, batch_axes)
+    return Plan(job, hardware_for(job.spec.shape), layout, reading)

@@ -1,0 +1,15 @@
+"""Phrases that several errors share."""
+
+import socket
+
+_NAMES_SHOWN = 4
+
+
+def name_process(process: int) -> str:
+    """One that runs on this host."""
+    return f"process {process} on {socket.gethostname()}"
+
+
+def name_some(names: list[str], separator: str = ", ") -> str:
+    more = len(names) - _NAMES_SHOWN
+    return separator.join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
