@@ -8,7 +8,7 @@ export TPU_SKIP_MDS_QUERY := 1
 HAS_TORCH := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 
 .DEFAULT_GOAL := help
-.PHONY: help demo demo-failure test lint bench env env-dev env-torch cluster-up cluster-down images generate constraints
+.PHONY: help demo demo-failure test test-libtpu lint bench env env-dev env-torch cluster-up cluster-down images generate constraints
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -22,6 +22,9 @@ demo-failure: env ## Watch a host raise, and the job explain it and resume
 
 test: lint ## Lint, then run every test tier. TESTS=tests/unit runs one
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(TESTS)
+
+test-libtpu: .venv/.libtpu ## Install libtpu (x86-64 Linux), and run the tests that only it can judge
+	$(BIN)/pytest tests/libtpu
 
 lint: env-dev $(if $(HAS_TORCH),env-torch) ## Check style, types, import rules and that generated files are current
 	$(BIN)/ruff check
@@ -47,8 +50,8 @@ images: ## Build the images. See images/build for REGISTRY, TAG, VARIANT, BASE a
 generate: env ## Write the CRD, the JSON Schema and the reference pages from the code
 	$(BIN)/python -m tools.generate
 
-env: .venv/.env .venv/.libtpu ## Create .venv with the project, JAX and (on x86-64 Linux) libtpu
-env-dev: .venv/.env-dev .venv/.libtpu
+env: .venv/.env ## Create .venv with the project and JAX
+env-dev: .venv/.env-dev
 env-torch: .venv-torch/.env ## Create .venv-torch with the project and PyTorch/XLA (x86-64 Linux)
 
 $(UV): constraints/installer.txt
@@ -63,14 +66,12 @@ INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --
 	$(INSTALL) --editable '.[jax]'
 	@touch $@
 
-# Little needs libtpu, so its absence stops nothing else. The next `make` tries again.
-.venv/.libtpu: .venv/.env
-	@$(INSTALL) --group tpu 2>$@.log && touch $@ || \
-	  echo "libtpu could not be installed; $@.log says why. Without it nothing compiles for a TPU," \
-	    "and the tests that need it are skipped, or fail under CI=true." >&2
-
 .venv/.env-dev: .venv/.env
 	$(INSTALL) --editable '.[jax,operator]' --group dev
+	@touch $@
+
+.venv/.libtpu: .venv/.env-dev constraints/libtpu.txt
+	$(INSTALL) --constraints constraints/libtpu.txt --group tpu
 	@touch $@
 
 .venv-torch/.pytorch: constraints/torch-conda.txt constraints/torch-installer.txt images/torch-xla/install_pytorch.py | $(UV)
@@ -89,7 +90,7 @@ INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --
 
 constraints: $(UV) ## Pin what pyproject.toml asks for; UPGRADE=--upgrade moves the pins
 	$(UV) pip compile --quiet pyproject.toml --universal --python-version 3.11 --extra jax --extra operator \
-	  --group dev --group tpu --group gpu --no-header --no-annotate $(UPGRADE) --output-file constraints/main.txt
+	  --group dev --group gpu --no-header --no-annotate $(UPGRADE) --output-file constraints/main.txt
 	{ echo torch; sed -n 's/^\([a-z][^ ]*\).*/\1/p' constraints/torch-conda.txt; } | \
 	  $(UV) pip compile --quiet pyproject.toml --python-platform x86_64-manylinux_2_28 --python-version 3.12 \
 	  --extra torch --group torch-dev --excludes /dev/stdin --no-header --no-annotate $(UPGRADE) \

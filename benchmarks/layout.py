@@ -1,4 +1,4 @@
-"""Link loads against JAX's layouts, and the time to plan the largest slices. Needs libtpu."""
+"""Link loads against JAX's layouts, and the time to plan the largest slices."""
 
 import contextlib
 import time
@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
-from spmd.jax import compile_only_devices, make_mesh
+from spmd.jax import make_mesh
 from spmd.layout.links import link_loads
-from tests import tpu
+from tests.tpu import devices_of
 
 SLICES = (
     *("v3-8", "v3-32", "v4-16", "v4-32", "v4-128", "v4-256", "v5p-128"),
@@ -60,7 +60,7 @@ def jax_layouts(shape, devices):
 
 def compare(accelerator):
     """For each shape: our loads, and those of JAX's best layout."""
-    devices = compile_only_devices(accelerator)
+    devices = devices_of(accelerator)
     return {
         shape: (
             loads_of(make_mesh(axes_of(shape), devices=devices).devices),
@@ -77,9 +77,6 @@ def _plan(shape, devices, layout):
 
 
 def main():
-    if obstacle := tpu.obstacle():
-        print(f"Not run: {obstacle}")
-        return
     print("| Slice | Shapes | Better | Equal | Worse | Innermost load, ours / JAX's best |")
     print("|---|---|---|---|---|---|")
     results = {accelerator: list(compare(accelerator).values()) for accelerator in SLICES}
@@ -92,7 +89,7 @@ def main():
     print("\n| Slice | Mesh | CPU seconds | JAX's | Loads | JAX's |")
     print("|---|---|---|---|---|---|")
     for accelerator, shape in LARGE_MESHES:
-        devices = compile_only_devices(accelerator)
+        devices = devices_of(accelerator)
         seconds, loads = _plan(shape, devices, "spmd")
         try:
             jax_seconds, jax_loads = _plan(shape, devices, "jax")

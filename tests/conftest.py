@@ -5,18 +5,13 @@ import sys
 
 import pytest
 
-from tests import tpu
-
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 # So that `python`, `python3` and `spmdjob` in a test's command are this environment's.
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 
-
-@pytest.fixture(scope="session")
-def libtpu():
-    if obstacle := tpu.obstacle():
-        pytest.skip(obstacle)
+# Collected only when it is named, as `make test-libtpu` does.
+collect_ignore = ["libtpu"]
 
 
 @pytest.hookimpl(tryfirst=True)

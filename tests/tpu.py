@@ -1,10 +1,9 @@
-"""Whether libtpu is here, to describe TPUs and compile for them."""
+"""TPU devices for tests and benchmarks, with no libtpu."""
 
-import importlib.util
+from spmd.layout.devices import computed_devices
+from spmd.layout.tpus import named_slice
 
 
-def obstacle():
-    """Why it is not, or None."""
-    if importlib.util.find_spec("libtpu") is None:
-        return "libtpu is not installed; `make env` installs it, on x86-64 Linux"
-    return None
+def devices_of(accelerator, *, topology=None, slices=1):
+    """What `compile_only_devices` would describe. tests/libtpu holds the two against each other."""
+    return computed_devices(named_slice(accelerator, topology), slices)

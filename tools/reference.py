@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from spmdjob.api.accelerators import GENERATIONS, topology_text
+from spmd.layout.tpus import topology_text
+from spmdjob.api.accelerators import GENERATIONS
 from spmdjob.api.crd import custom_resource_definition
 from spmdjob.api.spec import FIXED_FIELDS, SUSPENDED_FIELDS
 

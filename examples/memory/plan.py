@@ -5,6 +5,7 @@
 
 It compiles one step of Adam for a stack of MLP blocks with the TPU's own compiler. No array is ever
 made, so the model may be far larger than this machine's memory. It exits with 1 if it does not fit.
+That compiler is in libtpu, so first run `pip install 'jax[tpu]'`.
 """
 
 import argparse
@@ -51,8 +52,8 @@ def main():
     try:
         devices = compile_only_devices(args.accelerator)
         mesh = make_mesh({"fsdp": -1, "tensor": args.tensor}, devices=devices)
-    except ValueError as error:
-        parser.error(str(error))
+    except (ValueError, ModuleNotFoundError) as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
 
     def array(shape, spec, dtype=jnp.float32):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))

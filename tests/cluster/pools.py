@@ -4,7 +4,8 @@ import secrets
 import threading
 from datetime import UTC, datetime
 
-from spmdjob.api.accelerators import topology_text, tpu_slice
+from spmd.layout.tpus import topology_text
+from spmdjob.api.accelerators import tpu_slice
 
 POOL = "cloud.google.com/gke-nodepool"
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
@@ -27,7 +28,7 @@ class Pools:
         tpu = tpu_slice(accelerator, None, None)
         labels = (labels or {}) | {
             POOL: name,
-            "cloud.google.com/gke-tpu-accelerator": tpu.node_label,
+            "cloud.google.com/gke-tpu-accelerator": tpu.nodes.label,
             "cloud.google.com/gke-tpu-topology": topology_text(tpu.topology),
         }
         room = {"cpu": "200", "memory": "400Gi", "pods": "110", "google.com/tpu": "4"}

@@ -5,8 +5,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.jobs import env, mesh
 from tests.pytorch.bridge import support
 from tests.testcluster import images
@@ -51,7 +49,6 @@ def lend_the_bridge(folder):
     )
 
 
-@pytest.mark.usefixtures("libtpu")
 def test_fsdp_trains_and_saves_on_two_hosts(namespace):
     lend_the_bridge(namespace.folder / "bridge")
     job = namespace.submit(

@@ -7,7 +7,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import tpu
 from tests.pytorch.bridge import support
 from tests.runtime import launcher
 
@@ -24,7 +23,7 @@ def obstacle_to_torch():
 def obstacle():
     """Why this machine cannot run PyTorch/XLA on several hosts, or None."""
     no_compiler = None if shutil.which("g++") else "the test plugin needs g++"
-    return obstacle_to_torch() or tpu.obstacle() or no_compiler
+    return obstacle_to_torch() or no_compiler
 
 
 @contextlib.contextmanager

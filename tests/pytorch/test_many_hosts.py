@@ -1,4 +1,4 @@
-"""Unchanged torch_xla on several hosts, with libtpu's topologies. Four starts serve most tests."""
+"""Unchanged torch_xla on several hosts, with TPUs' topologies. Four starts serve most tests."""
 
 import json
 
@@ -8,6 +8,7 @@ import pytest
 
 import spmd.jax
 from tests.pytorch import hosts
+from tests.tpu import devices_of
 
 pytestmark = pytest.mark.skipif(hosts.obstacle() is not None, reason=str(hosts.obstacle()))
 
@@ -107,7 +108,7 @@ def test_ranks_in_the_cpu_group_are_the_runtimes_though_its_first_is_not_host_0(
 @pytest.mark.parametrize(("start", "mesh"), MESHES)
 def test_the_mesh_is_the_one_that_jax_gets(request, start, mesh):
     accelerator, slices, meshes = FEEDS[start]
-    devices = spmd.jax.compile_only_devices(accelerator, slices=slices)
+    devices = devices_of(accelerator, slices=slices)
     ids = spmd.jax.make_mesh(meshes[mesh][0], devices=devices).device_ids
     without_gaps = np.searchsorted(np.sort(ids, axis=None), ids).tolist()
     assert all(host["mesh"] == without_gaps for host in feeding(request, start, mesh))

@@ -5,12 +5,12 @@ import subprocess
 import pytest
 
 from spmd.axes import Axis
-from spmd.jax import compile_only_devices
 from spmd.layout.links import kind_wired_like, wraparound
 from spmdjob.local.plan import CannotRunLocally, local_shape
 from tests.jobs import job, mesh
 from tests.pytorch import hosts
 from tests.runtime.launcher import ROOT
+from tests.tpu import devices_of
 
 
 def test_the_tests_that_run_inside_the_torch_environment_pass():
@@ -36,13 +36,12 @@ def test_too_many_devices_for_one_process_are_refused_with_a_way_to_shrink():
         folded(accelerator="v6e-256")
 
 
-@pytest.mark.usefixtures("libtpu")
 @pytest.mark.parametrize(
     "accelerator",
     ["v2-512", "v3-512", "v4-8", "v4-128", "v5e-16", "v5p-32", "v6e-256", "tpu7x-8", "tpu7x-128"],
 )
 def test_coordinates_alone_tell_which_sides_wrap(accelerator):
-    devices = compile_only_devices(accelerator)
+    devices = devices_of(accelerator)
     coords = [(*device.coords, device.core_on_chip) for device in devices]
     sides = [max(side) + 1 for side in zip(*coords, strict=True)][:3]
     assert wraparound(kind_wired_like(coords), sides) == wraparound(devices[0].device_kind, sides)

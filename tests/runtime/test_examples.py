@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from tests.jobs import losses
-from tests.runtime.launcher import ROOT, outputs, started
+from tests.runtime.launcher import ROOT, outputs
 
 
 def test_the_language_model_learns_the_same_on_four_hosts_as_on_one_device():
@@ -29,19 +29,6 @@ def test_the_resume_example_goes_on_with_fewer_hosts(tmp_path):
     assert "steps already done: 32" in output
     assert list(losses(output)) == [50]
     assert int(re.search(r"(\d+) of 1001 held-out", output)[1]) > 700
-
-
-@pytest.mark.usefixtures("libtpu")
-def test_the_memory_example_tells_a_model_that_fits_from_one_that_does_not():
-    [output] = outputs(["examples/memory/plan.py", "v5p-128"], 1)
-    peak, limit = map(
-        float, re.search(r"peak of (\S+) GiB on each device, of (\S+)", output).groups()
-    )
-    weights_and_moments = 64 * 8 * 8192**2 * 12 / 64 / 2**30
-    assert weights_and_moments < peak < limit < 96
-    with started(["examples/memory/plan.py", "v5e-16"], 1) as [host]:
-        assert host.process.wait() == 1
-        assert "It does not fit" in host.output
 
 
 def test_the_guides_first_program_learns(tmp_path):

@@ -1,4 +1,4 @@
-"""Meshes on libtpu's own descriptions of real slices."""
+"""Meshes on the computed devices of real slices."""
 
 import itertools
 from collections import Counter
@@ -13,11 +13,9 @@ from benchmarks.layout import SLICES, axes_of, compare, loads_of, shapes_of
 from spmd.jax import Axis, compile_only_devices, make_mesh
 from spmd.layout.links import busiest_links, wraparound
 from spmd.layout.mesh import Place, lay_out
-from spmd.layout.slices import tpu_box
+from spmd.layout.tpus import named_slice
 from spmdjob.api.accelerators import GENERATIONS, tpu_slice
-from tests.runtime.launcher import run
-
-on_libtpu = pytest.mark.usefixtures("libtpu")
+from tests.tpu import devices_of
 
 
 def attribute(mesh, name):
@@ -51,7 +49,6 @@ def test_link_loads_equal_a_count_made_hop_by_hop(sides, wraps, shape, seed):
     assert busiest_links(rings, sides, wraps) == walk_every_flow(rings.tolist(), sides, wraps)
 
 
-@on_libtpu
 @pytest.mark.parametrize(
     ("accelerator", "wraps"),
     [
@@ -67,12 +64,11 @@ def test_link_loads_equal_a_count_made_hop_by_hop(sides, wraps, shape, seed):
     ],
 )
 def test_each_generation_has_its_wraparound_links(accelerator, wraps):
-    devices = compile_only_devices(accelerator)
+    devices = devices_of(accelerator)
     sides = np.max([device.coords for device in devices], axis=0) + 1
     assert wraparound(devices[0].device_kind, sides) == tuple(way != "-" for way in wraps)
 
 
-@on_libtpu
 def test_of_211_common_shapes_none_is_worse_than_jax_and_110_are_better():
     results = {(name, shape): pair for name in SLICES for shape, pair in compare(name).items()}
     assert len(results) == 211
@@ -80,17 +76,15 @@ def test_of_211_common_shapes_none_is_worse_than_jax_and_110_are_better():
     assert sum(ours < best for ours, best in results.values()) >= 110
 
 
-@on_libtpu
 @pytest.mark.parametrize("name", ["v2-32", "v3-128", "v5e-128", "v5p-384", "v5p-640", "tpu7x-64"])
 def test_other_slices_are_never_worse_than_jax_either(name):
     assert [shape for shape, (ours, best) in compare(name).items() if ours > best] == []
 
 
-@on_libtpu
 @pytest.mark.parametrize("slices", [1, 3])
 @pytest.mark.parametrize("name", ["v2-8", "v3-8", "v4-16", "v5e-8", "v5p-32", "v6e-4", "tpu7x-8"])
 def test_any_axes_that_fit_get_every_device_once(name, slices):
-    devices = compile_only_devices(name, slices=slices)
+    devices = devices_of(name, slices=slices)
     for shape in shapes_of(len(devices), most_axes=4):
         for sizes in (shape, (1, *shape), (*shape, 1)):
             mesh = make_mesh(axes_of(sizes), devices=devices)
@@ -98,24 +92,21 @@ def test_any_axes_that_fit_get_every_device_once(name, slices):
             assert sorted(mesh.device_ids.flat) == sorted(device.id for device in devices)
 
 
-@on_libtpu
 def test_the_largest_slice_gets_unshared_links_on_its_inner_axes():
-    mesh = make_mesh(axes_of((70, 16, 8)), devices=compile_only_devices("v5p-17920"))
+    mesh = make_mesh(axes_of((70, 16, 8)), devices=devices_of("v5p-17920"))
     assert len(set(mesh.device_ids.flat)) == 8960
     assert loads_of(mesh.devices)[:2] == (1, 1)
 
 
-@on_libtpu
 def test_the_innermost_axis_stays_on_a_chip_or_a_host_when_it_can():
-    pairs = make_mesh({"data": -1, "model": 2}, devices=compile_only_devices("tpu7x-16"))
+    pairs = make_mesh({"data": -1, "model": 2}, devices=devices_of("tpu7x-16"))
     assert loads_of(pairs.devices)[0] == 0
-    fours = make_mesh({"data": -1, "model": 4}, devices=compile_only_devices("v4-16"))
+    fours = make_mesh({"data": -1, "model": 4}, devices=devices_of("v4-16"))
     assert not np.ptp(attribute(fours, "process_index"), axis=1).any()
 
 
-@on_libtpu
 def test_slices_go_to_the_outer_axes_or_to_the_axis_that_asks():
-    devices = compile_only_devices("v6e-16", slices=4)
+    devices = devices_of("v6e-16", slices=4)
     outer = attribute(make_mesh({"a": 2, "b": 8, "c": 4}, devices=devices), "slice_index")
     assert outer[:, :, 0].tolist() == [[0] * 4 + [1] * 4, [2] * 4 + [3] * 4]
     assert not np.ptp(outer, axis=2).any()
@@ -123,37 +114,25 @@ def test_slices_go_to_the_outer_axes_or_to_the_axis_that_asks():
     assert attribute(asked, "slice_index").tolist() == [[0, 1, 2, 3]] * 16
 
 
-@on_libtpu
 def test_the_order_in_which_devices_are_given_does_not_matter():
-    devices = compile_only_devices("v4-32", slices=2)
+    devices = devices_of("v4-32", slices=2)
     axes = {"data": -1, "model": 8}
     assert make_mesh(axes, devices=devices[::-1]) == make_mesh(axes, devices=devices)
 
 
-@on_libtpu
 def test_part_of_a_slice_gets_a_mesh_even_if_it_is_no_box():
-    devices = compile_only_devices("v5e-16")[3:9]
+    devices = devices_of("v5e-16")[3:9]
     assert set(make_mesh({"a": 3, "b": 2}, devices=devices).devices.flat) == set(devices)
 
 
-@on_libtpu
 def test_jax_s_own_layout_can_be_asked_for():
-    devices = compile_only_devices("v6e-32", slices=2)
+    devices = devices_of("v6e-32", slices=2)
     expected = mesh_utils.create_hybrid_device_mesh(
         (2, 16), (2, 1), devices, allow_split_physical_axes=True
     )
     axes = {"data": 4, "model": 16}
     assert make_mesh(axes, devices=devices, layout="jax").devices.tolist() == expected.tolist()
     assert make_mesh(axes, devices=devices).devices.tolist() != expected.tolist()
-
-
-@on_libtpu
-def test_libtpu_compiles_collectives_over_the_layouts():
-    cases = ["v2-8/1/2x4", "v3-8/1/1x8", "v3-32/1/2x2x8", "v4-32/1/2x8", "v5p-128/1/8x8"]
-    cases += ["v5p-384/1/2x16x6", "v6e-32/1/2x4x4", "v6e-16/2/4x8", "tpu7x-16/2/2x2x8"]
-    cases += [f"v5e-16/1/{'x'.join(map(str, shape))}" for shape in shapes_of(16)]
-    [compiled] = run(["-m", "tests.runtime.programs.compile_collectives", *cases], 1)
-    assert compiled == dict.fromkeys(cases, True)
 
 
 def test_without_a_torus_inner_axes_stay_on_a_host_and_outer_ones_cross_slices():
@@ -170,10 +149,8 @@ def test_slices_of_unequal_size_are_refused():
 
 @pytest.mark.parametrize("generation", GENERATIONS, ids=lambda generation: generation.name)
 def test_a_name_means_the_same_slice_here_as_in_a_manifest(generation):
-    cubes = range(generation.cube_size, generation.max_cube_size + 1, generation.cube_size)
-    for name in (f"{generation.name}-{size}" for size in (*generation.listed_sizes, *cubes)):
-        box, expected = tpu_box(name), tpu_slice(name, None, None)
-        assert (box.sides, np.prod(box.host_sides)) == (expected.topology, expected.chips_per_host)
+    for name in (f"{generation.name}-{size}" for size in generation.sizes):
+        assert named_slice(name) == tpu_slice(name, None, None)
 
 
 @pytest.mark.parametrize(

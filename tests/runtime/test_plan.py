@@ -1,20 +1,19 @@
-"""A plan is what the job will do: it is held against libtpu's devices and JAX's shardings."""
+"""A plan is what the job will do: it is held against `make_mesh` and JAX's shardings."""
 
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from benchmarks.layout import axes_of, shapes_of
-from spmd.jax import compile_only_devices, make_mesh
+from spmd.jax import make_mesh
 from spmd.layout.links import link_loads, wraparound
 from spmdjob.planning.plan import plan_job
 from tests.jobs import job, mesh
-
-pytestmark = pytest.mark.usefixtures("libtpu")
+from tests.tpu import devices_of
 
 
 def place(device):
-    return getattr(device, "slice_index", 0), *device.coords, device.core_on_chip
+    return device.slice_index, *device.coords, device.core_on_chip
 
 
 def assert_agrees(planned, devices, batch_axes):
@@ -59,15 +58,15 @@ def assert_agrees(planned, devices, batch_axes):
     ],
 )
 def test_every_mesh_of_up_to_three_axes_is_planned_as_make_mesh_builds_it(name, slices):
-    devices = compile_only_devices(name, slices=slices)
+    devices = devices_of(name, slices=slices)
     for number, sizes in enumerate(shapes_of(len(devices))):
         axes = axes_of(sizes)
         batch_axes = [None, tuple(axes)[:2], tuple(axes)[::-2]][number % 3]
         assert_agrees(job(accelerator=name, slices=slices, mesh=mesh(**axes)), devices, batch_axes)
 
     memory = plan_job(job(accelerator=name, slices=slices), None, None).hardware
-    usable = sum(device.device_memory_bytes_limit for device in devices) / 2**30
-    assert 0.95 < usable / (memory.chips * memory.gib_per_chip) <= 1
+    nominal = sum(device.memory_bytes for device in devices)
+    assert nominal == memory.chips * memory.gib_per_chip * 2**30
 
 
 @pytest.mark.parametrize(
@@ -83,4 +82,4 @@ def test_every_mesh_of_up_to_three_axes_is_planned_as_make_mesh_builds_it(name, 
 )
 def test_so_are_larger_and_odder_ones(name, options, axes):
     planned = job(accelerator=name, mesh=axes, **options)
-    assert_agrees(planned, compile_only_devices(name, **options), None)
+    assert_agrees(planned, devices_of(name, **options), None)

@@ -10,10 +10,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.layout import axes_of, shapes_of
-from spmd.jax import compile_only_devices, make_mesh
+from spmd.jax import make_mesh
 from spmd.rows.permutation import example_seeds, permute
 from spmd.rows.schedule import Schedule
 from spmd.rows.shares import MeshMap, Shares, rows_of
+from tests.tpu import devices_of
 
 seeds = st.integers(0, 2**70)
 
@@ -115,10 +116,9 @@ def test_data_shards_are_equal_disjoint_and_cover_what_each_process_holds(mesh_a
     assert sorted(itertools.chain(*shards.values())) == list(range(mesh.parts(axes)))
 
 
-@pytest.mark.usefixtures("libtpu")
 @pytest.mark.parametrize("name", ["v3-32", "v4-32", "v5e-32", "tpu7x-32"])
 def test_on_real_slices_a_process_reads_just_the_rows_that_jax_gives_its_devices(name):
-    devices = compile_only_devices(name)
+    devices = devices_of(name)
     # The hardware numbers the processes, in no particular order.
     renumbered = np.random.default_rng(0).permutation(devices[-1].process_index + 1)
     for shape in shapes_of(len(devices)):

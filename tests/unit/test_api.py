@@ -5,7 +5,7 @@ import re
 import pytest
 from pydantic import ValidationError
 
-from spmdjob.api.accelerators import topology_text
+from spmd.layout.tpus import topology_text
 from spmdjob.api.crd import custom_resource_definition
 from spmdjob.api.job import SPMDJob
 from tests.jobs import BAD, GOOD, job, manifest
@@ -49,7 +49,7 @@ def test_a_bad_job_is_refused_with_the_reason(name):
 def test_a_name_gives_gkes_slice(name, label, topology, hosts, chips_per_host, devices):
     shape = job(accelerator=name).spec.shape
     tpu = shape.tpu
-    assert (tpu.node_label, topology_text(tpu.topology)) == (label, topology)
+    assert (tpu.nodes.label, topology_text(tpu.topology)) == (label, topology)
     assert (shape.hosts, tpu.chips_per_host, shape.devices) == (hosts, chips_per_host, devices)
 
 

@@ -1,4 +1,4 @@
-"""What `spmdjob plan` says and draws. tests/runtime/test_plan.py holds it against libtpu."""
+"""What `spmdjob plan` says and draws. tests/runtime/test_plan.py holds it against JAX."""
 
 import json
 import subprocess

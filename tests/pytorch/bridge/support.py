@@ -1,4 +1,4 @@
-"""Building the plugin, and describing a TPU to it. This runs beside JAX and libtpu, in .venv."""
+"""Building the plugin, and describing a TPU to it. This runs beside JAX, in .venv."""
 
 import fcntl
 import json
@@ -9,7 +9,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from spmd.jax import compile_only_devices
+from tests.tpu import devices_of
 
 HERE = Path(__file__).parent
 SIDECAR = HERE / "sidecar.py"
@@ -50,33 +50,27 @@ def _fetch_header(header):
 
 
 def describe(path, accelerator, slices=1):
-    """Write libtpu's description of the devices to `path`, and return it.
+    """Write a description of the devices to `path`, and return it.
 
     As on hardware, the runtime does not number processes as the launcher numbers hosts: here, host
     0 is the last process.
     """
-    devices = sorted(compile_only_devices(accelerator, slices=slices), key=lambda d: d.id)
-    owners = sorted({_owner(device) for device in devices})
+    devices = sorted(devices_of(accelerator, slices=slices), key=lambda d: d.id)
+    hosts = devices[-1].process_index + 1
+    # As libtpu does, it gives a slice's index only if there are several.
+    attributes = ["core_on_chip", "slice_index"] if slices > 1 else ["core_on_chip"]
     topology = {
-        "process_of_host": [(host - 1) % len(owners) for host in range(len(owners))],
+        "process_of_host": [(host - 1) % hosts for host in range(hosts)],
         "devices": [
             {
                 "id": device.id,
-                "process": owners.index(_owner(device)),
+                "process": device.process_index,
                 "kind": device.device_kind,
                 "coords": list(device.coords),
-                "attributes": {
-                    name: getattr(device, name)
-                    for name in ("core_on_chip", "slice_index")
-                    if hasattr(device, name)
-                },
+                "attributes": {name: getattr(device, name) for name in attributes},
             }
             for device in devices
         ],
     }
     path.write_text(json.dumps(topology))
     return topology
-
-
-def _owner(device):
-    return getattr(device, "slice_index", 0), device.process_index

@@ -8,8 +8,9 @@ Messages use `format`, since joining strings with + exceeds the server's cost bu
 import json
 from collections.abc import Callable, Iterable
 
+from spmd.layout.tpus import CHIPS_PER_HOST, CUBE_SIDE, Generation, topology_text
 from spmdjob.api import accelerators
-from spmdjob.api.accelerators import CHIPS_PER_HOST, CUBE_SIDE, GENERATIONS, Generation
+from spmdjob.api.accelerators import GENERATIONS
 from spmdjob.api.base import Json
 from spmdjob.api.job import NAME_PATTERN, NAME_RULE
 from spmdjob.api.shape import (
@@ -88,7 +89,7 @@ def _generation_rules(generation: Generation) -> Iterable[Json]:
     applies += f" && has(self.topology) && self.topology.matches('{accelerators.TOPOLOGY_PATTERN}')"
     misfit = "topology %s does not fit %s, which has %d chips; "
     facts = ("self.topology", "self.accelerator", _SPEC.chips)
-    texts = map(accelerators.topology_text, generation.topologies)
+    texts = map(topology_text, generation.topologies)
     usual = f"{dict(zip(generation.listed_sizes, texts, strict=True))}[{size}]"
     yield _rule(
         f"self.topology == {usual}",

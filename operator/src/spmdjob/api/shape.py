@@ -1,12 +1,11 @@
 """How many slices, hosts and devices a job has, and what each host is called."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from spmd.axes import Axis
-from spmdjob.api.accelerators import TpuSlice
+from spmd.layout.tpus import TpuSlice
 
 # GKE's largest clusters have 65,000 nodes. The limit keeps a typo from flooding the API server.
 MAX_HOSTS = 100_000
@@ -61,7 +60,7 @@ class Shape:
     def chips(self) -> int | None:
         """TPU chips, of which some hold two devices, or GPUs. A CPU job has none."""
         if self.tpu:
-            return self.slices * math.prod(self.tpu.topology)
+            return self.slices * self.tpu.chips
         return self.devices if self.gpu else None
 
     @property

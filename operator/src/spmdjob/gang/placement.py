@@ -59,7 +59,7 @@ def losing_a_node(status: Status, world: World) -> list[int]:
 def claim(job: SPMDJob, world: World) -> Claim | None:
     shape, capacity = world.shape, job.spec.capacity
     pods = [host.pod for host in world.hosts.values()]
-    hardware = shape.gpu or (shape.tpu and f"{shape.tpu.node_label} {shape.tpu.topology}")
+    hardware = shape.gpu or (shape.tpu and f"{shape.tpu.nodes.label} {shape.tpu.topology}")
     if pods and world.refusal and world.refusal.over_quota:
         wants, since = f"quota in {job.metadata.namespace}", max(pod.created for pod in pods)
     elif hardware and (placed := _partly_placed_since(pods)):

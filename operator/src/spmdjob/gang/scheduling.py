@@ -9,7 +9,7 @@ preempt a lower.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from spmdjob.api.accelerators import topology_text
+from spmd.layout.tpus import topology_text
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId, Shape
@@ -58,7 +58,7 @@ def _nodes(*taints: str, **labels: str) -> Json:
 def _hardware(shape: Shape) -> Iterator[Json]:
     if tpu := shape.tpu:
         topology = topology_text(tpu.topology)
-        yield _nodes(names.TPU, gke_tpu_accelerator=tpu.node_label, gke_tpu_topology=topology)
+        yield _nodes(names.TPU, gke_tpu_accelerator=tpu.nodes.label, gke_tpu_topology=topology)
     if shape.gpu:
         yield _nodes(names.GPU, gke_accelerator=shape.gpu)
 

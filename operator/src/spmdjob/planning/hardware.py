@@ -3,19 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from spmdjob.api.accelerators import TpuSlice, topology_text
+from spmd.layout.tpus import TpuSlice, topology_text
 from spmdjob.api.shape import Shape
 
-# By generation: the start of its machine types' names, and a chip's memory in GiB.
-_TPUS = {
-    "v3": ("ct3p-hightpu", 32),
-    "v4": ("ct4p-hightpu", 32),
-    "v5e": ("ct5lp-hightpu", 16),
-    "v5p": ("ct5p-hightpu", 96),
-    "v6e": ("ct6e-standard", 32),
-    "tpu7x": ("tpu7x-standard", 192),
-}
-_SINGLE_HOST_V3 = "ct3-hightpu"
 # By the number of GPUs. Any other type or number is legal too, and gets no machine type.
 _GPU_MACHINES = {
     "nvidia-l4": {count: f"g2-standard-{12 * count}" for count in (1, 2, 4, 8)},
@@ -60,14 +50,11 @@ def hardware_for(shape: Shape) -> Hardware:
 
 
 def _tpus(shape: Shape, tpu: TpuSlice) -> Hardware:
-    family, gib = _TPUS[tpu.generation.name]
-    if tpu.generation.name == "v3" and not shape.multi_host_tpu:
-        family = _SINGLE_HOST_V3
     pools = NodePools(
         shape.slices,
         tpu.hosts,
-        f"{family}-{tpu.chips_per_host}t",
+        f"{tpu.nodes.machines}-{tpu.chips_per_host}t",
         topology_text(tpu.topology) if shape.multi_host_tpu else None,
-        needs_placement_policy=shape.multi_host_tpu and tpu.generation.name == "tpu7x",
+        needs_placement_policy=shape.multi_host_tpu and tpu.generation.needs_placement_policy,
     )
-    return Hardware(shape.chips, gib, pools)
+    return Hardware(shape.chips, tpu.generation.gib_per_chip, pools)

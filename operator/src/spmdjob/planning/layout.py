@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.axes import Axis, fit_axes
+from spmd.layout.devices import computed_devices
 from spmd.layout.links import link_loads, wraparound
 from spmd.layout.mesh import Place, lay_out
 from spmd.rows.shares import MeshMap
@@ -55,11 +56,11 @@ class Layout:
                 "lower hosts, slices or devicesPerHost"
             )
         self._shape = shape
-        self.sides, self.host_sides = _boxes(shape)
+        # `coords` has each device of a slice, host by host: its cell's x, y and z, and its number
+        # in the cell.
+        self.sides, self.host_sides, self.coords = _cells(shape)
         self._per_slice = shape.devices // shape.slices
         self._per_cell = self._per_slice // math.prod(self.sides)
-        # Each device of a slice, host by host: its cell's x, y and z, and its number in the cell.
-        self.coords = _coords(self.sides, self.host_sides, self._per_cell)
         self._device_at = np.empty((*self.sides, self._per_cell), np.int64)
         self._device_at[tuple(self.coords.T)] = np.arange(self._per_slice)
 
@@ -73,7 +74,7 @@ class Layout:
     def wraps(self) -> tuple[bool, ...]:
         """Which of a TPU slice's sides close into a ring."""
         tpu = self._shape.tpu
-        return wraparound(tpu.generation.name, tpu.topology) if tpu else ()
+        return wraparound(tpu.generation.kind, tpu.topology) if tpu else ()
 
     def seats(self, axis: int, spot: Spot) -> list[Seat]:
         """Of the devices in one cell of the first slice."""
@@ -123,7 +124,7 @@ class Layout:
         places = [Place(0, device // self._per_process) for device in range(self._per_slice)]
         if tpu:
             places = [
-                place._replace(kind=tpu.generation.name, coords=tuple(coords))
+                place._replace(kind=tpu.generation.kind, coords=tuple(coords))
                 for place, coords in zip(places, self.coords.tolist(), strict=True)
             ]
         return lay_out(places, [Axis(axis.name, axis.size_in_slice) for axis in self._fitted])
@@ -142,7 +143,7 @@ class Layout:
             plans.append(AxisPlan(axis.name, axis.size, axis.slices, int(distinct(hosts).max())))
         if tpu is None:
             return plans
-        loads = link_loads(self.coords[self._slice_mesh][..., :3], tpu.generation.name)
+        loads = link_loads(self.coords[self._slice_mesh][..., :3], tpu.generation.kind)
         for index, (plan, load) in enumerate(zip(plans, loads, strict=True)):
             sides = np.transpose(self.first_ring(index))[: len(tpu.topology)]
             taken = [np.unique(side).tolist() for side in sides]
@@ -163,19 +164,11 @@ def _rings(mesh: NDArray[np.int64], axis: int) -> NDArray[np.int64]:
     return np.moveaxis(mesh, axis, -1).reshape(-1, mesh.shape[axis])
 
 
-def _boxes(shape: Shape) -> tuple[Spot, Spot]:
-    """The cells of a slice, and of a host."""
-    if shape.tpu is None:
-        return (shape.devices_per_host, shape.hosts_per_slice, 1), (shape.devices_per_host, 1, 1)
-    x, y, z = (*shape.tpu.topology, 1)[:3]
-    return (x, y, z), (2, 2, 1) if shape.multi_host_tpu else (x, y, z)
-
-
-def _coords(sides: Spot, host_sides: Spot, per_cell: int) -> NDArray[np.int64]:
-    def x_fastest(box: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.indices(tuple(box[::-1])).reshape(3, -1)[::-1].T
-
-    corners = x_fastest(np.floor_divide(sides, host_sides)) * host_sides
-    cells = (corners[:, np.newaxis] + x_fastest(np.array(host_sides))).reshape(-1, 3)
-    numbers = np.tile(np.arange(per_cell), len(cells))
-    return np.column_stack([cells.repeat(per_cell, axis=0), numbers])
+def _cells(shape: Shape) -> tuple[Spot, Spot, NDArray[np.int64]]:
+    """The box of a slice's cells, that of a host's, and `Layout.coords`."""
+    if tpu := shape.tpu:
+        coords = [(*device.coords, device.core_on_chip) for device in computed_devices(tpu)]
+        return tpu.sides, tpu.host_sides, np.array(coords)
+    wide, hosts = shape.devices_per_host, shape.hosts_per_slice
+    y, x = np.divmod(np.arange(wide * hosts), wide)
+    return (wide, hosts, 1), (wide, 1, 1), np.column_stack([x, y, 0 * x, 0 * x])

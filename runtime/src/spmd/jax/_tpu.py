@@ -10,7 +10,7 @@ from jax.experimental import topologies
 
 from spmd.arguments import whole_number
 from spmd.jax._internals import has_tpu
-from spmd.layout.slices import tpu_box
+from spmd.layout.tpus import named_slice, topology_text
 
 # Without hardware, libtpu complains that these are missing. Its lock file guards chips, so here it
 # would only keep a second compilation from running. JAX has already turned metadata queries off.
@@ -29,19 +29,19 @@ def compile_only_devices(
     Give them to `make_mesh`, and compile a step from `jax.ShapeDtypeStruct`s. Nothing can run on
     them. A device's `device_memory_bytes_limit` is the memory that a program may use.
     """
-    box = tpu_box(accelerator, topology)
+    tpu = named_slice(accelerator, topology)
     options: dict[str, Any] = {
-        "chips_per_host_bounds": box.host_sides,
+        "chips_per_host_bounds": tpu.host_sides,
         "num_slices": whole_number("slices", slices, 1),
     }
-    if box.generation == "v4":
+    if tpu.generation.name == "v4":
         options["chip_config_name"] = "megacore"  # One device a chip, as on the hardware.
     if not os.environ.get("TPU_LIBRARY_PATH") and importlib.util.find_spec("libtpu") is None:
         raise ModuleNotFoundError(
             "compiling for a TPU needs libtpu, which exists for x86-64 Linux; "
             "run `pip install 'jax[tpu]'`"
         )
-    name = f"{box.generation}:{'x'.join(map(str, box.sides))}"
+    name = f"{tpu.generation.name}:{topology_text(tpu.topology)}"
     lent = {} if has_tpu() else {k: v for k, v in _WITHOUT_HARDWARE.items() if k not in os.environ}
     os.environ.update(lent)
     try:

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from spmdjob.api.accelerators import topology_text
+from spmd.layout.tpus import topology_text
 from spmdjob.cli.views.plan_map import mesh_maps
 from spmdjob.cli.views.plan_words import headline, ring_words, span
 from spmdjob.cli.views.words import count

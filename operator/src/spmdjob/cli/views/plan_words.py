@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from spmdjob.api.accelerators import topology_text
+from spmd.layout.tpus import topology_text
 from spmdjob.cli.views.words import count, mesh_words
 from spmdjob.planning.layout import AxisPlan, Seat
 from spmdjob.planning.plan import Plan
