@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import numpy as np
@@ -104,6 +105,22 @@ def test_a_step_that_was_never_committed_is_ignored_and_then_replaced(mesh, tmp_
     losses, _ = train(mesh, tmp_path)
     assert len(losses) == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1", "3", "99"]
+
+
+def test_only_checkpoints_that_were_written_here_are_removed(mesh, tmp_path):
+    def files(folder):
+        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    train(mesh, other := tmp_path / "other", stop=2, every=1)
+    shutil.copytree(other / "0", (run := tmp_path / "run") / "00")
+    (run / "1").symlink_to(other / "1")
+    (run / "0").mkdir()
+    (run / "0/commit.json").write_text("{}")
+    before = files(tmp_path)
+    losses, _ = train(mesh, run, every=1, keep=1)
+    assert len(losses) == 2
+    assert sorted(path.name for path in run.iterdir()) == ["0", "00", "1", "3"]
+    assert before.items() <= files(tmp_path).items()
 
 
 def test_a_write_that_fails_is_raised_and_commits_nothing(mesh, tmp_path, monkeypatch):

@@ -1,9 +1,10 @@
-"""Which folder holds the checkpoints, and the proof, before any training, that hosts share it."""
+"""The checkpoint folder: where it is, how steps are named, and the proof that hosts share it."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 import uuid
 from typing import Any
@@ -23,7 +24,21 @@ def checkpoint_directory(directory: str | os.PathLike[str] | None) -> str:
             "there is no checkpoint folder; set checkpointDir in the manifest, "
             "or give Checkpointer a directory"
         )
+    if "://" in text and not text.startswith("file://") and (mark := re.search(r"[*?[]", text)):
+        raise ValueError(
+            f"{text} has `{mark[0]}` in its name. Bucket clients take that for a pattern, and "
+            "would remove other runs' checkpoints; use a name without `*`, `?` or `[`"
+        )
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def step_named(name: str) -> int | None:
+    """Only a name that a save would choose is a step. `007` is somebody else's."""
+    return int(name) if re.fullmatch("0|[1-9][0-9]*", name) else None
+
+
+def occupied(place: Any) -> FileExistsError:
+    return FileExistsError(f"{place} holds something else; move it, or use another folder")
 
 
 def require_shared(folder: Any, gang: Gang) -> None:

@@ -1,7 +1,7 @@
 """Checkpoints on disk, through Orbax.
 
 The layout is a stored format: `<step>/state` is an Orbax pytree, and `<step>/data` is JSON that
-holds the data's order. Orbax writes a step under a temporary name and commits it as a whole.
+holds the data's order. Orbax commits a step as a whole.
 """
 
 from __future__ import annotations
@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 from jax.experimental import multihost_utils
 
+from spmd.checkpoints.background import Background, begin_together
 from spmd.checkpoints.notice import Notice, SignalNotice
 from spmd.gang import Gang
+from spmd.jax._folder import Folder
 from spmd.jax._internals import has_preemption_service
 from spmd.steps import DataOrder
 from spmd.wording import name_some
@@ -25,13 +26,12 @@ from spmd.wording import name_some
 
 class OrbaxStorage:
     def __init__(self, directory: str, keep: int | None, gang: Gang) -> None:
-        self.folder = _open(directory)
-        self._keep, self._gang = keep, gang
-        self._writer: Any = None
+        self._folder, self._keep, self._gang = Folder(directory), keep, gang
+        self.folder = self._folder.path
+        self._writer: Background | None = None
 
     def latest_step(self) -> int | None:
-        steps = ocp.step.standard_name_format().find_all(self.folder)
-        return max((int(found.step) for found in steps), default=None)
+        return self._folder.latest_step()
 
     def read_order(self, step: int) -> DataOrder | None:
         data = ocp.JsonCheckpointHandler().restore(self.folder / str(step) / "data")
@@ -53,36 +53,37 @@ class OrbaxStorage:
         return not any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(held))
 
     def start_writing(self, step: int, held: Any, order: DataOrder | None) -> None:
-        # Not made sooner: it clears unfinished saves, which a mere reader must leave to their job.
-        self._writer = self._writer or _Writer(
-            self.folder,
-            options=ocp.CheckpointManagerOptions(
-                max_to_keep=self._keep, cleanup_tmp_directories=True
-            ),
-        )
+        self.finish_writing()
+        begin_together(lambda: self._folder.begin(step), step, self._gang)
         items = ocp.args.Composite(
             # Orbax takes only containers, and a state may be a single array.
             state=ocp.args.PyTreeSave({"state": jax.tree.map(_to_store, held)}),
             data=ocp.args.JsonSave({"order": order}),
         )
-        self._writer.save(step, args=items, force=True)
+        # Making the step's folder empties it, which must not happen once the program goes on.
+        options = ocp.AsyncOptions(create_directories_asynchronously=False)
+        orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+        # `begin` has seen that `force` has nothing to remove but empty folders.
+        orbax.save(self.folder / str(step), args=items, force=True)
+        self._writer = Background(lambda: self._commit(orbax))
+
+    def _commit(self, orbax: Any) -> None:
+        orbax.close()
+        if self._gang.leads:
+            self._folder.finish(self._keep)
 
     def is_writing(self) -> bool:
-        return self._writer is not None and bool(self._writer.is_saving_in_progress())
+        return self._writer is not None and self._writer.is_running()
 
     def finish_writing(self) -> None:
         if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+            failure, self._writer = self._writer.wait(), None
+            # Without a round: the other hosts may be waiting for this one in Orbax's barrier.
+            if failure is not None:
+                raise failure
 
     def watch_for_sigterm(self) -> Notice:
         return _PreemptionNotice() if has_preemption_service() else SignalNotice(self._gang)
-
-
-class _Writer(ocp.CheckpointManager):  # type: ignore[misc]
-    def reached_preemption(self, step: int) -> bool:
-        """JAX's service takes one sequence of numbers, and `_PreemptionNotice` supplies it."""
-        return False
 
 
 class _PreemptionNotice:
@@ -101,15 +102,6 @@ class _PreemptionNotice:
 
     def close(self) -> None:
         """The service keeps its signal handler until the process ends."""
-
-
-def _open(directory: str) -> Any:
-    try:
-        return epath.Path(directory.removeprefix("file://"))
-    except KeyError:
-        raise ValueError(
-            f"Orbax cannot open {directory}; use a folder, or a URL like gs://bucket/run"
-        ) from None
 
 
 def _is_key(leaf: Any) -> bool:

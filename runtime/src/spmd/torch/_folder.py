@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from spmd.checkpoints.folder import occupied, step_named
 from spmd.torch import _state
 
 _OUTLINE, _TENSORS, _COMMIT = "outline.pt", "tensors", "commit.json"
@@ -41,11 +42,11 @@ class Folder:
 
     def begin(self, step: int, outline: bytes) -> None:
         """Only one host may call this, while no other is writing."""
-        for unfinished in set(self._steps_with(_OUTLINE)) - set(self.steps()):
+        for unfinished in set(self._ours()) - set(self.steps()):
             self._remove(unfinished)
         folder = self.path / str(step)
         if folder.exists() and any(folder.iterdir()):
-            raise FileExistsError(f"{folder} holds something else; move it, or use another folder")
+            raise occupied(folder)
         folder.mkdir(exist_ok=True)
         (folder / _OUTLINE).write_bytes(outline)
 
@@ -58,12 +59,21 @@ class Folder:
                 file.flush()
                 os.fsync(file.fileno())
         draft.rename(commit)
-        for old in self.steps()[:-keep] if keep else []:
+        for old in sorted(set(self._ours()) & set(self.steps()))[:-keep] if keep else []:
             self._remove(old)
 
     def _steps_with(self, name: str) -> list[int]:
         folders = self.path.iterdir() if self.path.exists() else []
-        return sorted(int(f.name) for f in folders if f.name.isdecimal() and (f / name).exists())
+        steps = (step_named(folder.name) for folder in folders)
+        return sorted(s for s in steps if s is not None and (self.path / str(s) / name).exists())
+
+    def _ours(self) -> list[int]:
+        """A link to another run's checkpoint is read like any other, but never removed."""
+
+        def is_linked(step: int) -> bool:
+            return os.path.islink(str(self.path / str(step))) or os.path.islink(self.tensors(step))
+
+        return [step for step in self._steps_with(_OUTLINE) if not is_linked(step)]
 
     def _remove(self, step: int) -> None:
         """In this order, what a kill leaves behind is still known to be ours, and unfinished."""

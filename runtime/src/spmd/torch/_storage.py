@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +17,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.optim import Optimizer
 from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner, SPMDSavePlanner
 
+from spmd.checkpoints.background import Background, begin_together
 from spmd.checkpoints.notice import Notice, SignalNotice
 from spmd.gang import Gang
 from spmd.steps import DataOrder
@@ -44,8 +44,7 @@ class DistributedStorage:
         self.folder = self._folder.path
         # A group of its own, since the writing thread's collectives would mix with the script's.
         self._group = dist.new_group(backend="gloo")
-        self._writer: threading.Thread | None = None
-        self._failure: BaseException | None = None
+        self._writer: Background | None = None
         self._updates: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._has_held = False
 
@@ -104,18 +103,9 @@ class DistributedStorage:
         outline = encode(_state.outline(held.values))
         xm.wait_device_ops()  # For the step that `hold` set going.
         shards = _internals.copy_to_host(_state.tensors(held.values))
-        failure = None
-        if self._gang.leads:
-            try:
-                self._folder.begin(step, outline)
-            except OSError as error:
-                failure = error
-        self._gang.any(f"the start of checkpoint {step}", False, failure)
+        begin_together(lambda: self._folder.begin(step, outline), step, self._gang)
         notes = {"order": order, "random_seed": held.random_seed}
-        self._writer = threading.Thread(
-            target=self._write, args=(step, shards, notes), name="spmd-checkpoint", daemon=True
-        )
-        self._writer.start()
+        self._writer = Background(lambda: self._write(step, shards, notes))
 
     def _write(self, step: int, shards: dict[str, Any], notes: Any) -> None:
         try:
@@ -129,16 +119,14 @@ class DistributedStorage:
             if self._gang.leads:
                 self._folder.commit(step, notes, self._keep)
         except BaseException as error:  # A CheckpointException is not an Exception.
-            self._failure = OSError(f"could not write {self.folder / str(step)}: {error}")
-            self._failure.__cause__ = error
+            raise OSError(f"could not write {self.folder / str(step)}: {error}") from error
 
     def is_writing(self) -> bool:
-        return self._writer is not None and self._writer.is_alive()
+        return self._writer is not None and self._writer.is_running()
 
     def finish_writing(self) -> None:
         if self._writer is not None:
-            self._writer.join()
-            failure, self._writer, self._failure = self._failure, None, None
+            failure, self._writer = self._writer.wait(), None
             self._gang.any("a checkpoint's commit", False, failure)
 
     def watch_for_sigterm(self) -> Notice:
