@@ -14,6 +14,24 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ mergeOverwrite (include "spmdjob.labels" (first .) | fromYaml) (last . | default dict) | toJson }}
 {{- end }}
 
+{{/*
+The monitoring values, as JSON. `helm upgrade --reuse-values` does not read values.yaml, so the
+defaults that an earlier release lacks are repeated here.
+*/}}
+{{- define "spmdjob.monitoring" -}}
+{{- $defaults := dict
+  "service" dict
+  "serviceMonitor" (dict "interval" "30s")
+  "alerts" (dict "maxRestartsPerHour" 20 "minGoodput" 0.5)
+  "dashboard" (dict "labels" (dict "grafana_dashboard" "1")) -}}
+{{- range $name, $given := .Values.monitoring -}}
+{{- range $key, $value := $given -}}
+{{- $_ := set (get $defaults $name) $key $value -}}
+{{- end -}}
+{{- end -}}
+{{ toJson $defaults }}
+{{- end }}
+
 {{/* The Service's name, and so Prometheus' `job` label. */}}
 {{- define "spmdjob.metricsName" -}}
 {{ .Release.Name }}-metrics

@@ -1,6 +1,7 @@
-{{- $alerts := .Values.monitoring.alerts }}
+{{- $monitoring := include "spmdjob.monitoring" . | fromJson }}
+{{- $alerts := $monitoring.alerts }}
 {{- if $alerts.enabled }}
-{{- if not .Values.monitoring.serviceMonitor.enabled }}
+{{- if not $monitoring.serviceMonitor.enabled }}
 {{- fail "The alerts select what the ServiceMonitor scrapes. Add --set monitoring.serviceMonitor.enabled=true" }}
 {{- end }}
 {{- $ours := printf "job=%q, namespace=%q" (include "spmdjob.metricsName" .) .Release.Namespace }}

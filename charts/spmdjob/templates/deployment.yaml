@@ -38,7 +38,9 @@ spec:
             - {{ printf "--pool-label=%s" .Values.placement.poolLabel | quote }}
             - --placement-seconds={{ .Values.placement.patienceSeconds }}
             - --log-level={{ .Values.logLevel }}
-            - --log-format={{ .Values.logFormat }}
+            {{- with .Values.logFormat }}
+            - --log-format={{ . }}
+            {{- end }}
           ports:
             # It also serves /metrics.
             - name: probes

@@ -1,5 +1,6 @@
-{{- $monitor := .Values.monitoring.serviceMonitor }}
-{{- if or .Values.monitoring.service.enabled $monitor.enabled }}
+{{- $monitoring := include "spmdjob.monitoring" . | fromJson }}
+{{- $monitor := $monitoring.serviceMonitor }}
+{{- if or $monitoring.service.enabled $monitor.enabled }}
 apiVersion: v1
 kind: Service
 metadata:

@@ -33,7 +33,7 @@ def main() -> int:
     parser.add_argument("--pool-label", required=True, help="the node label that names a slice")
     parser.add_argument("--placement-seconds", type=float, required=True)
     parser.add_argument("--log-level", default="INFO")
-    parser.add_argument("--log-format", choices=logs.FORMATS, default="json")
+    parser.add_argument("--log-format", choices=logs.FORMATS, default="text")
     options = parser.parse_args()
     logs.configure(options.log_format, options.log_level)
 
