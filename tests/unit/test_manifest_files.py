@@ -93,7 +93,7 @@ def test_every_spelling_gives_the_same_job(load, content):
         (CLEAN.encode("latin-1"), "save it as UTF-8"),
         (BOMB, "once its aliases are expanded"),
         ("a: &a [*a]", "once its aliases are expanded"),
-        (f"[{'1,' * 2**20}]", "it has over 20000 values"),
+        (f"[{'1,' * 2**20}]", "it has over 100000 values"),
         (CLEAN + "  suspend: !!bool maybe\n", "does not fit its !!tag"),
         (CLEAN + "  slices: !!int ''\n", "does not fit its !!tag"),
         ("[" * 5000, "not valid YAML"),

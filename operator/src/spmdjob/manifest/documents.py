@@ -10,7 +10,7 @@ from spmdjob.errors import Invalid
 
 # The API server's own limit on a request.
 MAX_BYTES = 3 * 1024 * 1024
-_MAX_VALUES = 20_000
+_MAX_VALUES = 100_000
 # By what PyYAML says.
 _FIXES = {
     "'\\t'": "indent with spaces, not tabs",
