@@ -7,6 +7,8 @@ import pytest
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
+# The tests' own jobs do not belong on CI's page.
+os.environ.pop("GITHUB_STEP_SUMMARY", None)
 # So that `python`, `python3` and `spmdjob` in a test's command are this environment's.
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 

@@ -37,6 +37,7 @@ def _flags(options: list[Any]) -> str:
         value = "" if option.is_flag else f" {option.metavar or 'NAME'}"
         names = ", ".join(f"`{name}{value}`" for name in (*option.opts, *option.secondary_opts))
         default = {True: "on", False: "", None: ""}.get(option.default, str(option.default))
-        return names, option.help, f"`${option.envvar}`" if option.envvar else default
+        shown = option.show_default
+        return names, option.help, f"`{shown}`" if isinstance(shown, str) else default
 
     return table(("Flag", "Meaning", "Default"), *map(row, options))

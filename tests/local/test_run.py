@@ -200,6 +200,23 @@ def test_the_flags_of_a_pipeline_work_here_too(run, tmp_path):
     assert (tmp_path / "page.md").read_text().startswith("### `job` succeeded")
 
 
+def test_githubs_page_gets_the_verdict_with_no_flag(run, tmp_path):
+    run(command=script("pass"), caller={"GITHUB_STEP_SUMMARY": "page.md"}).ends(0)
+    assert (tmp_path / "page.md").read_text().startswith("### `job` succeeded")
+
+
+def test_a_page_that_cannot_be_written_stops_a_job_only_if_it_was_asked_for(run, tmp_path):
+    job, words = script("open('ran', 'w')"), "cannot write the summary to gone/page.md"
+    asked = run("--summary=gone/page.md", command=job)
+    asked.ends(2)
+    assert words in asked.log
+    assert not (tmp_path / "ran").exists()
+
+    inherited = run(command=job, caller={"GITHUB_STEP_SUMMARY": "gone/page.md"})
+    assert inherited.ends(0)["phase"] == "Succeeded"
+    assert words in inherited.log
+
+
 def test_a_timeout_ends_the_hosts_and_exits_124(run):
     started = run("--timeout=1s", command=script("forever()"))
     assert started.ends(124)["phase"] == "Suspended"

@@ -74,7 +74,7 @@ ShowLogs = Annotated[
 Summary = Annotated[
     Path | None,
     typer.Option(
-        envvar="GITHUB_STEP_SUMMARY",
+        show_default="$GITHUB_STEP_SUMMARY",
         metavar="FILE",
         help="Append the verdict to this, as Markdown.",
     ),

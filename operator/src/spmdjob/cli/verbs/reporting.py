@@ -1,6 +1,7 @@
 """How `run` and `wait` end: the verdict, the JSON and the summary."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +20,11 @@ class Report:
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
-        """A summary that cannot be written is told of now, and not after the job."""
-        if problem := self._append(""):
+        """A summary that was asked for and cannot be written is told of now, not after the job.
+
+        GitHub's page is never a reason to stop: a container may inherit the name without the file.
+        """
+        if self.summary and (problem := self._append("")):
             raise Invalid(problem)
         try:
             yield
@@ -39,10 +43,10 @@ class Report:
         return verdict.code
 
     def _append(self, markdown: str) -> str | None:
-        if self.summary is not None:
+        if path := self.summary or os.environ.get("GITHUB_STEP_SUMMARY"):
             try:
-                with self.summary.open("a", encoding="utf-8", errors="replace") as file:
+                with Path(path).open("a", encoding="utf-8", errors="replace") as file:
                     file.write(markdown)
             except OSError as error:
-                return f"cannot write the summary to {self.summary}: {error.strerror}"
+                return f"cannot write the summary to {path}: {error.strerror}"
         return None
