@@ -1,12 +1,16 @@
 """The chart, as installed on the test cluster."""
 
 import json
+import shutil
 
 import pytest
+import yaml
 
 from tests.jobs import eventually, script
+from tests.stored import every_sample
 from tests.testcluster import lifecycle
 from tests.testcluster.commands import CommandFailed
+from tests.testcluster.layout import ROOT
 from tests.testcluster.lifecycle import OPERATOR_NAMESPACE
 
 CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/spmdjobs.spmdjob.dev"
@@ -49,6 +53,22 @@ def test_the_chart_lints_with_every_value_set(cluster):
     )
     rendered = cluster.run(*RENDER, "--values=-", input=json.dumps(values))
     cluster.run("kubectl", "apply", "--dry-run=server", "--filename=-", input=rendered)
+
+
+@every_sample("values.yaml")
+@pytest.mark.parametrize("monitoring", ["", "service", "serviceMonitor alerts dashboard"])
+def test_an_upgrade_may_reuse_a_releases_values(cluster, tmp_path, sample, monitoring):
+    """With --reuse-values, Helm puts the installed chart's values.yaml in place of the new one."""
+    chart = shutil.copytree(ROOT / "charts/spmdjob", tmp_path / "chart")
+    shutil.copy(sample, chart)
+    values = ["--set=image.repository=r"]
+    values += [f"--set=monitoring.{part}.enabled=true" for part in monitoring.split()]
+
+    def objects(chart, *more):
+        text = cluster.run("helm", "template", "spmdjob", str(chart), *values, *more)
+        return list(yaml.safe_load_all(text))
+
+    assert objects(chart) == objects("charts/spmdjob", "--set=logFormat=null")
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from spmdjob.cluster.keys import job_secret
 from spmdjob.gang.names import revision
 from tests.jobs import env, manifest, mesh, script
 from tests.pytorch.hosts import PYTHON as TORCH_PYTHON
+from tests.stored import surface
 from tests.supervisor.conftest import CREDENTIALS, Connection, Supervised
 from tests.unit.gang import Gang
 
@@ -166,11 +167,20 @@ def checkpoint(destination, python, **spec):
         shutil.rmtree(CHECKPOINTS)
 
 
+def torch_names():
+    program = "from tests.stored.surface import *; print(*python_names('spmd.torch'), sep='\\n')"
+    environment = os.environ | {"PJRT_DEVICE": "CPU"}
+    return subprocess.check_output([TORCH_PYTHON, "-c", program], env=environment, text=True)
+
+
 def main(folder):
     folder.mkdir()  # It fails for a release that has its samples.
     (folder / "finished.json").write_text(finished_job())
     (folder / "restarting.json").write_text(restarting_job())
     (folder / "wire.txt").write_text(conversation())
+    (folder / "names.txt").write_text("".join(f"{name}\n" for name in surface.names()))
+    (folder / "torch-names.txt").write_text(torch_names())
+    shutil.copy(surface.ROOT / "charts/spmdjob/values.yaml", folder)
     checkpoint(folder / "jax", sys.executable, hosts=2, command=JAX)
     checkpoint(folder / "torch", TORCH_PYTHON, devicesPerHost=4, command=TORCH)
 

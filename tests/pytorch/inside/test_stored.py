@@ -8,7 +8,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 
 from spmd.torch import Checkpointer, Loader, read_checkpoint
-from tests.stored import every_sample
+from tests.stored import every_sample, surface
 
 WEIGHT = [[24.125, 12.0625], [43.5, 21.75], [10.625, 5.3125], [26, 13]]
 MOMENTUM = [[-9.875, -4.9375], [-14.5, -7.25], [-5.375, -2.6875], [-6, -3]]
@@ -38,3 +38,8 @@ def test_a_checkpoint_gives_back_its_values_and_its_place_in_the_data(sample, me
 @every_sample("torch")
 def test_a_checkpoint_is_read_as_a_plain_state_dict(sample):
     assert read_checkpoint(sample, part="model")["weight"].tolist() == WEIGHT
+
+
+@every_sample("torch-names.txt")
+def test_every_released_name_is_still_there(sample):
+    assert surface.lost(sample, surface.python_names("spmd.torch")) == []
