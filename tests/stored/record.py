@@ -18,6 +18,7 @@ from tests.jobs import env, manifest, mesh, script
 from tests.pytorch.hosts import PYTHON as TORCH_PYTHON
 from tests.stored import surface
 from tests.supervisor.conftest import CREDENTIALS, Connection, Supervised
+from tests.testcluster.layout import ROOT
 from tests.unit.gang import Gang
 
 # PyTorch writes the folder's path into the checkpoint, so this one says nothing of the machine.
@@ -180,7 +181,7 @@ def main(folder):
     (folder / "wire.txt").write_text(conversation())
     (folder / "names.txt").write_text("".join(f"{name}\n" for name in surface.names()))
     (folder / "torch-names.txt").write_text(torch_names())
-    shutil.copy(surface.ROOT / "charts/spmdjob/values.yaml", folder)
+    shutil.copy(ROOT / "charts/spmdjob/values.yaml", folder)
     checkpoint(folder / "jax", sys.executable, hosts=2, command=JAX)
     checkpoint(folder / "torch", TORCH_PYTHON, devicesPerHost=4, command=TORCH)
 

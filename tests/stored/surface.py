@@ -8,11 +8,10 @@ import importlib
 import inspect
 import re
 import subprocess
-from pathlib import Path
 
 import yaml
 
-ROOT = Path(__file__).parents[2]
+from tests.testcluster.layout import ROOT
 
 
 def python_names(package):
