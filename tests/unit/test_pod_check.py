@@ -62,7 +62,8 @@ def test_each_mistake_is_named_with_its_line(tmp_path, monkeypatch):
         "job.yaml:14: spec.template.metadata.annotations.port: must be text, and YAML reads this "
         "as 80; put it in quotes",
         f"job.yaml:18: {container}.volumeMount: unknown field; did you mean volumeMounts?",
-        f"job.yaml:19: {container}.tolerations: belongs one level up; indent it less",
+        f"job.yaml:19: {container}.tolerations: unknown field; it belongs one level up; "
+        "indent it less",
     ]
 
 
@@ -79,10 +80,23 @@ def test_each_mistake_is_named_with_its_line(tmp_path, monkeypatch):
         (main("arg: []"), "did you mean args?"),
         (main("resources: {limit: {}}"), "resources.limit: unknown field; did you mean limits?"),
         ("volumes: [{name: a, emptydir: {}}]", "volumes[0].emptydir: unknown field; did you"),
-        (main("volumes: []"), "volumes: belongs one level up; indent it less"),
-        (main("resources: null, limits: {cpu: 1}"), "limits: belongs under resources; indent it"),
-        ("volumeMounts: []", "volumeMounts: belongs in an entry of containers; indent it"),
-        ("initContainers: [], env: []", "env: belongs in an entry of initContainers"),
+        (main("volumes: []"), "volumes: unknown field; it belongs one level up; indent it less"),
+        (
+            main("resources: null, limits: {cpu: 1}"),
+            "limits: unknown field; it belongs under resources; indent it",
+        ),
+        (
+            "volumeMounts: []",
+            "volumeMounts: unknown field; it belongs in an entry of containers; indent it",
+        ),
+        (
+            "initContainers: [], env: []",
+            "env: unknown field; it belongs in an entry of initContainers",
+        ),
+        ("volumes: [{name: a, claimName: b}]", "it belongs under persistentVolumeClaim"),
+        (main("serviceAccountName: a"), "it belongs one level up"),
+        (main("mounts: []"), "did you mean volumeMounts?"),
+        ("xyzzy: 1", "xyzzy: unknown field in Kubernetes 1.37; remove it"),
         ("containers: {name: main}", "containers: must be a list; start each entry with a dash"),
         ("initContainers: [{args: a b}]", "args: must be a list"),
         ("nodeSelector: [{a: b}]", "nodeSelector: must be a mapping, not a list; remove the dash"),
@@ -113,7 +127,7 @@ def test_a_mistake_is_refused_with_the_fix(text, words):
         "volumes: [{name: a, secret: {secretName: b, defaultMode: 0400}}]",
         "terminationGracePeriodSeconds: 30.0",
         "nodeSelector: {evn: a, volumes: b}",
-        "affinity: null, nodeSelector: {a: null}, tolerations: [null], nodeSelecter: null",
+        "affinity: null, nodeSelector: {a: null}, tolerations: [null]",
     ],
 )
 def test_a_right_value_passes_unchanged_and_with_no_remark(text):
@@ -135,51 +149,30 @@ def test_a_right_value_passes_unchanged_and_with_no_remark(text):
         "affinity: {nodeAffinity: {requiredDuringSchedulingRequiredDuringExecution: {}}}",
         main("securityContext: {ulimits: [{evn: 1}]}"),
         "'': a",
+        "mounts: null",
     ],
 )
-def test_what_a_newer_cluster_may_know_is_named_and_passed_on(text):
-    remarks = []
-    job = load_job(with_pod(text), remark=remarks.append)
-    assert job.spec.template == with_pod(text)["spec"]["template"]
-    (remark,) = remarks
-    assert "has no such field here, so it is left to the cluster" in remark
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("volumes: [{name: a, claimName: b}]", "it likely belongs under persistentVolumeClaim"),
-        (main("serviceAccountName: a"), "it likely belongs one level up"),
-        (main("mounts: []"), "did you mean volumeMounts?"),
-    ],
-)
-def test_a_doubt_has_its_likely_fix(text, words):
-    remarks = []
-    load_job(with_pod(text), remark=remarks.append)
-    assert words in remarks[0]
+def test_any_unknown_field_is_refused(text):
+    assert ": unknown field" in refusal_of(with_pod(text))
 
 
 def places(kind, wrap=lambda value: value):
-    """Each field under `kind`: its object's name, its own, and a template that has it."""
+    """For each field under `kind`, a template that has it."""
     samples = {"text": "a", "integer": 1, "boolean": True, "quantity": 1, "port": 1}
     for key, inner in pod_schema.fields(kind).items():
         listed = isinstance(inner, list)
-        yield kind, key, wrap({key: [] if listed else samples.get(str(inner), {})})
+        yield wrap({key: [] if listed else samples.get(str(inner), {})})
         yield from places(
             inner[0] if listed else inner,
             lambda value, key=key, listed=listed: wrap({key: [value] if listed else value}),
         )
 
 
-def test_no_field_would_be_refused_by_a_schema_from_before_it(monkeypatch):
-    everything = list(places(pod_schema.TEMPLATE))
-    assert len(everything) > 500
-    for kind, key, template in everything:
+def test_every_field_of_a_pod_passes():
+    templates = list(places(pod_schema.TEMPLATE))
+    assert len(templates) > 500
+    for template in templates:
         assert list(pod_check.findings({"template": template})) == []
-        with monkeypatch.context() as older:
-            older.delitem(pod_schema._schema()["objects"][kind], key)
-            found = list(pod_check.findings({"template": template}))
-        assert not any(finding.is_mistake for finding in found), found
 
 
 def test_a_whole_pod_passes_as_kubectl_prints_it():

@@ -60,9 +60,9 @@ def load_job(
         if place == ("metadata", "generateName"):  # The file's own name would win.
             manifest, _ = override(manifest, "metadata.name", None)
 
-    def explain(path: advice.Path, words: str, of_override: str = "cannot set") -> str:
+    def explain(path: advice.Path, words: str) -> str:
         if key := _override_at(path, overridden):
-            return f"{of_override} {key}: {words}"
+            return f"cannot set {key}: {words}"
         # All that is checked of the job as a whole is its name.
         line = f":{document.line(path or ('metadata', 'name'))}" if document else ""
         return ": ".join(filter(None, [name + line, advice.field_text(path), words]))
@@ -76,15 +76,12 @@ def load_job(
         job = SPMDJob.from_manifest(_as_new(manifest, suffix or _random_suffix()))
     except ValidationError as invalid:
         raise refusal((error["loc"], advice.advice(error)) for error in invalid.errors()) from None
-    findings = [] if is_stored else list(pod_check.findings(job.spec.to_json()))
-    if mistakes := [(found.path, found.words) for found in findings if found.is_mistake]:
+    if not is_stored and (mistakes := list(pod_check.findings(job.spec.to_json()))):
         raise refusal(mistakes)
     if problem := spec_problem(job):
         # Most of these begin with the field's path.
         line = f":{document.line(('spec', *problem.split()[0].split('.')))}" if document else ""
         raise Invalid(f"{name}{line}: {problem}")
-    for doubt in findings[:_ERRORS_SHOWN]:
-        remark(explain(doubt.path, doubt.words, "setting"))
     return job
 
 

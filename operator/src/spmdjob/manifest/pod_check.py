@@ -1,7 +1,6 @@
 """Finds mistakes in the parts of a job that go into the pod as they are: the template, and `env`.
 
-A cluster may have fields that the schema lacks. So an unknown field is a mistake only if it looks
-like a slip of the hand, or of the indent. Any other is doubted, and left to the cluster.
+An unknown field is refused, as `kubectl` refuses one in a pod.
 """
 
 import difflib
@@ -21,14 +20,11 @@ _SCALARS: dict[str, tuple[tuple[type, ...], str]] = {
     "quantity": ((str, int, float), "a quantity, such as 2 or 4Gi"),
     "port": ((str, int), "a port's number or name"),
 }
-# Up to this length, another letter makes another word: os and qos, nfs and zfs, mode and node.
-_SHORT_NAME = 4
 
 
 class Finding(NamedTuple):
     path: Path
     words: str
-    is_mistake: bool = True
 
 
 def findings(spec: Json) -> Iterator[Finding]:
@@ -54,27 +50,19 @@ def _check(value: Any, kind: Type, path: Path, parent: Type) -> Iterator[Finding
         for key, entry in value.items():
             if key in fields:
                 yield from _check(entry, fields[key], (*path, key), kind)
-            elif entry is not None:
-                yield _unknown(key, value, kind, (*path, key), parent)
+            else:
+                yield Finding((*path, key), _unknown(key, value, kind, parent))
 
 
-def _unknown(key: str, mapping: Json, kind: Type, path: Path, parent: Type) -> Finding:
-    value, fields = mapping[key], pod_schema.fields(kind)
-    if meant := _misspelt(key, value, fields):
-        return Finding(path, advice.did_you_mean(meant))
-    doubt = (
-        f"Kubernetes {pod_schema.release()} has no such field here, so it is left to the cluster"
-    )
+def _unknown(key: str, mapping: Json, kind: Type, parent: Type) -> str:
     for level, way in _other_levels(mapping, kind, parent):
         there = pod_schema.fields(level).get(key)
-        if there and _fits(value, there):
-            # A setting may come to a second level, as `resources` came to the pod and
-            # `restartPolicy` to the container. No list or free mapping has.
-            if isinstance(there, str):
-                return Finding(path, f"{doubt}; it likely {way}", is_mistake=False)
-            return Finding(path, way)
-    close = difflib.get_close_matches(key, fields, n=1)
-    return Finding(path, f"{doubt}; did you mean {close[0]}?" if close else doubt, is_mistake=False)
+        if there and _fits(mapping[key], there):
+            return f"unknown field; it {way}"
+    by_letters = {name.lower(): name for name in pod_schema.fields(kind)}
+    if close := difflib.get_close_matches(key.lower(), by_letters, n=1):
+        return advice.did_you_mean(by_letters[close[0]])
+    return f"unknown field in Kubernetes {pod_schema.release()}; remove it"
 
 
 def _fits(value: Any, kind: Type) -> bool:
@@ -105,35 +93,6 @@ def _wrong_type(value: Any, kind: Type) -> str:
         "boolean": value in ("true", "false"),
     }
     return f"{words}; remove the quotes" if bare.get(kind) else words
-
-
-def _misspelt(key: str, value: Any, fields: dict[str, Type]) -> str | None:
-    plain = key.lower().replace("_", "").replace("-", "")
-    meant = [name for name in fields if name.lower() == plain] or [
-        name
-        for name, kind in fields.items()
-        if _is_one_slip(plain, name.lower()) and not _may_succeed(key, value, name, kind)
-    ]
-    return meant[0] if meant else None
-
-
-def _is_one_slip(given: str, name: str) -> bool:
-    """Two would be too many: podSelector is two from nodeSelector, and hostPID from hostIPC."""
-    same = 0
-    while same < len(name) and given[same : same + 1] == name[same]:
-        same += 1
-    ours, theirs = given[same:], name[same:]
-    swapped = ours == theirs[:2][::-1] + theirs[2:]
-    dropped, added, changed = ours == theirs[1:], ours[1:] == theirs, ours[1:] == theirs[1:]
-    if len(name) <= _SHORT_NAME:
-        return swapped or given == f"{name}s" or (dropped and len(name) == _SHORT_NAME)
-    return swapped or dropped or added or changed
-
-
-def _may_succeed(key: str, value: Any, name: str, kind: Type) -> bool:
-    """Kubernetes extends a field with a list, as podIPs does podIP, or with a numbered version."""
-    is_plural = key == f"{name}s" and isinstance(value, list) and not isinstance(kind, list)
-    return is_plural or key[-1:].isdigit()
 
 
 def _other_levels(mapping: Json, kind: Type, parent: Type) -> Iterator[tuple[Type, str]]:
