@@ -1,11 +1,14 @@
 """Who may give orders, and which orders count."""
 
 import contextlib
+import itertools
 import signal
+from collections import Counter
 
 import pytest
 
 from spmd_supervisor import wire
+from spmd_supervisor.names import neighbours
 from spmd_supervisor.wire import EXIT, IDLE, RUN, RUNNING, STOP
 from tests.jobs import is_alive, script
 from tests.supervisor.conftest import CREDENTIALS, Connection
@@ -107,3 +110,15 @@ def test_it_waits_for_a_name_to_give_the_right_address(supervise):
     supervised.order(RUN, 1, addresses={"localhost": "127.0.0.1"})
     supervised.wrote("up1")
     assert [attempt for attempt, _ in starts(supervised)] == [1]
+
+
+@pytest.mark.parametrize("hosts", [4, 100])
+def test_each_host_looks_up_a_few_names_and_each_name_is_looked_up(hosts):
+    listed = ",".join(f"job-0-{host}.job" for host in range(hosts))
+    shares = [
+        neighbours({"TPU_WORKER_HOSTNAMES": listed, "SPMD_HOST_ID": str(host)})
+        for host in range(hosts)
+    ]
+    few = min(hosts, wire.MAX_NAMES)
+    assert {len(set(share)) for share in shares} == {few}
+    assert Counter(itertools.chain(*shares)) == dict.fromkeys(listed.split(","), few)

@@ -270,9 +270,7 @@ class Simulation:
         for host in world.hosts.values():
             if host.connected:
                 yield
-                self.in_flight.append(
-                    (host.pod, actions.slice_orders.get(host.pod.id.slice, actions.order))
-                )
+                self.in_flight.append((host.pod, actions.order_for(host.pod.id)))
         for pod in actions.delete:
             yield
             self.delete(pod)

@@ -1,6 +1,7 @@
 """The rules of a restart, one at a time."""
 
 import math
+from collections import Counter
 
 import pytest
 
@@ -148,9 +149,23 @@ def test_a_lost_pod_is_replaced_alone_and_its_slice_is_told_its_address():
     gang.start()
     assert {i: gang.hosts[i].pod.uid for i in kept} == kept
     assert gang.actions.order.addresses == {"job-0-0.job": "ip-0"}
-    assert {i: order.addresses for i, order in gang.actions.slice_orders.items()} == {
-        1: {"job-0-0.job": "ip-0", "job-1-1.job": "ip-1"}
-    }
+    assert [gang.actions.order_for(host).addresses for host in gang.ids] == [
+        *[{"job-0-0.job": "ip-0"}] * 2,
+        *[{"job-0-0.job": "ip-0", "job-1-1.job": "ip-1"}] * 2,
+    ]
+
+
+@pytest.mark.parametrize("lost", [1, 17, 2240])
+def test_an_order_stays_small_however_many_hosts_were_replaced(lost):
+    gang = Gang(accelerator="v5p-17920", slices=1)
+    for host in gang.ids[-lost:]:
+        del gang.hosts[host]
+    gang.start()
+    orders = [gang.actions.order_for(host) for host in gang.ids]
+    assert max(len(wire.encode(order)) for order in orders) < 600
+    checked = Counter(name for order in orders for name in order.addresses)
+    assert set(checked) == {host.dns_name("job") for host in [gang.ids[0], *gang.ids[-lost:]]}
+    assert min(checked.values()) >= wire.MAX_NAMES
 
 
 @pytest.mark.parametrize(

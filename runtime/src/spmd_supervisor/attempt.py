@@ -15,7 +15,7 @@ from dataclasses import replace
 from spmd_supervisor import faults, notes, processes, wire
 from spmd_supervisor.child import Child
 from spmd_supervisor.launch import Launch, altered_identity, attempt_variables, prepare
-from spmd_supervisor.names import await_names
+from spmd_supervisor.names import await_names, neighbours
 from spmd_supervisor.output import Output
 from spmd_supervisor.pattern import StepPattern
 from spmd_supervisor.stacks import collect_stacks
@@ -145,8 +145,8 @@ class Attempt:
             self._change(notice=faults.one_line(problem))
 
         if not self._stopped:
-            peers = filter(None, env.get("TPU_WORKER_HOSTNAMES", "").split(","))
-            self._resolving = asyncio.create_task(await_names(peers, self._order.addresses, tell))
+            names = await_names(neighbours(env), self._order.addresses, tell)
+            self._resolving = asyncio.create_task(names)
             await asyncio.wait([self._resolving])
         return not self._stopped
 

@@ -1,4 +1,9 @@
-"""Waits for the DNS names that the command needs. A new pod's name lags, and caches go stale."""
+"""Waits for the DNS names that the command needs. A new pod's name lags, and caches go stale.
+
+If every host looked up every name, a slice would ask its DNS the square of its size. So each host
+checks a few, and every name is checked by some. Hosts wait for each other at the coordinator
+before they dial their peers, so by then all names have been seen to resolve.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,16 @@ import asyncio
 import socket
 from collections.abc import Callable, Iterable, Mapping
 
+from spmd_supervisor.wire import MAX_NAMES
+
 _RETRY_SECONDS = 0.2
+
+
+def neighbours(env: Mapping[str, str]) -> list[str]:
+    """This host's share of its slice's names: its own, and those that follow it in the list."""
+    peers = [name for name in env.get("TPU_WORKER_HOSTNAMES", "").split(",") if name]
+    own = int(env.get("SPMD_HOST_ID", 0))
+    return (peers[own:] + peers[:own])[:MAX_NAMES]
 
 
 async def await_names(

@@ -29,6 +29,8 @@ MAX_LINE = 300
 MAX_DETAIL = 4000
 MAX_STACKS = 16000
 MAX_STEP = 2**53
+# Beside the coordinator's, how many names an order holds and how many more a host looks up.
+MAX_NAMES = 16
 NO_ATTEMPT = -1
 # Between the stacks of one process and the next.
 NEXT_PROCESS = "\f"

@@ -77,7 +77,7 @@ class Controller:
             metrics.count_change(before, self.job)
         elif actions.touch_pods or actions.queue:
             await records.confirm_unchanged(self._api, self.job)
-        self._links.send(actions.order, actions.slice_orders)
+        self._links.send(actions.order_for)
         # As of before the write, so that a failure is logged with the attempt that it ended.
         announcing = (records.announce(self._api, before, event) for event in decision.events)
         await asyncio.gather(self._act(actions, world), *announcing)

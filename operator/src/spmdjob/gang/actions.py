@@ -1,7 +1,7 @@
 """What to do to the hosts, given a status. Only a status that has been stored may be acted on."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from spmd_supervisor import wire
@@ -25,9 +25,9 @@ _EXIT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Actions:
-    # For every supervisor, but those whose slice has an order of its own.
+    # For every supervisor, but those whose slice has orders of its own, dealt out among its hosts.
     order: Order
-    slice_orders: Mapping[int, Order] = field(default_factory=dict)
+    slice_orders: Mapping[int, Sequence[Order]] = field(default_factory=dict)
     create: tuple[HostId, ...] = ()
     # The pool of each slice that has one, and the gated pods that may now follow it there.
     pools: Mapping[int, str] = field(default_factory=dict)
@@ -40,6 +40,10 @@ class Actions:
     # Nothing more will happen until someone changes the job, or it is time to delete it.
     at_rest: bool = False
     delete_job_at: float | None = None
+
+    def order_for(self, host: HostId) -> Order:
+        own = self.slice_orders.get(host.slice)
+        return own[host.host % len(own)] if own else self.order
 
     @property
     def touch_pods(self) -> bool:
@@ -116,8 +120,14 @@ def _run(job: SPMDJob, status: Status, world: World) -> Actions:
         step_pattern=job.spec.progress.step_pattern or "",
         stacks_request=stacks_request(status),
     )
-    own = {i: replace(order, addresses=order.addresses | more) for i, more in replaced.items()}
-    return Actions(order, own)
+    return Actions(order, {i: _sharing_out(order, more) for i, more in replaced.items()})
+
+
+def _sharing_out(order: Order, addresses: dict[str, str]) -> list[Order]:
+    """Orders of a bounded size that between them hold all these addresses."""
+    entries, most = sorted(addresses.items()), wire.MAX_NAMES
+    shares = (dict(entries[start : start + most]) for start in range(0, len(entries), most))
+    return [replace(order, addresses=order.addresses | share) for share in shares]
 
 
 def _free_the_chips(status: Status, world: World) -> Actions:

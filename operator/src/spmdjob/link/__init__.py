@@ -5,7 +5,7 @@ import dataclasses
 import operator
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from spmd_supervisor import wire
 from spmdjob.api.shape import HostId
@@ -30,8 +30,6 @@ class Links:
     def __init__(self, secret: str, report_seconds: float, on_change: Callable[[], None]) -> None:
         self._secret, self._report_seconds, self._on_change = secret, report_seconds, on_change
         self._links: dict[str, _Link] = {}
-        self._slice_orders: Mapping[int, wire.Order] = {}
-        self._slice_lines: dict[int, bytes] = {}
 
     def hosts(
         self,
@@ -60,14 +58,13 @@ class Links:
             link.close()
         return hosts
 
-    def send(self, order: wire.Order, slice_orders: Mapping[int, wire.Order]) -> None:
-        # Encoded here, once: a slice's order can be as long as the slice.
-        if slice_orders != self._slice_orders:
-            self._slice_orders = slice_orders
-            self._slice_lines = {i: wire.encode(own) for i, own in slice_orders.items()}
-        line = wire.encode(order)
+    def send(self, order_for: Callable[[HostId], wire.Order]) -> None:
+        lines: dict[int, bytes] = {}  # Many hosts share an order, which is encoded once.
         for link in self._links.values():
-            link.send(self._slice_lines.get(link.id.slice, line))
+            order = order_for(link.id)
+            if id(order) not in lines:
+                lines[id(order)] = wire.encode(order)
+            link.send(lines[id(order)])
 
     def close(self) -> None:
         self.hosts([])

@@ -56,7 +56,7 @@ class Runner:
                 decision = decide(self._job, world)
                 if decision.status is not None:
                     self._job = self._job.model_copy(update={"status": decision.status})
-                links.send(self._on_loopback(decision.actions.order), {})
+                links.send(Actions(self._on_loopback(decision.actions.order)).order_for)
                 self._act(decision.actions, world)
                 for event in decision.events:
                     self._tell(event)
