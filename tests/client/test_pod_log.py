@@ -26,11 +26,15 @@ class Kubelet:
             yield body[start : start + 7]
 
 
-def read(log, kubelet):
+def lines_from(log, kubelet):
     async def lines():
-        return [(n, x.text) async for batch in log.read(kubelet, follow=True) for n, x in batch]
+        return [entry async for batch in log.read(kubelet, follow=True) for entry in batch]
 
     return asyncio.run(lines())
+
+
+def read(log, kubelet):
+    return [(attempt, line.text) for attempt, line in lines_from(log, kubelet)]
 
 
 def pod_log(tail=None):

@@ -63,7 +63,7 @@ class Submitter:
 class Command:
     def __init__(self, submitter, words, number, stdout):
         self._files = [submitter.folder / f"{number}.{stream}" for stream in ("out", "err")]
-        words = [RUN, "env", f"KUBECONFIG={submitter.kubeconfig}", *words]
+        words = [RUN, "env", f"KUBECONFIG={submitter.kubeconfig}", "TERM=xterm", *words]
         with self._files[0].open("wb") as out, self._files[1].open("wb") as err:
             self.process = subprocess.Popen(
                 list(map(str, words)), cwd=submitter.folder, stdout=stdout or out, stderr=err

@@ -3,6 +3,9 @@
 import hashlib
 import json
 import os
+import pty
+import re
+import select
 import signal
 
 import pytest
@@ -33,6 +36,12 @@ def read_slowly():
     touch("up0.2")
     while True: time.sleep(1)
 if (host, attempt) == (2, 0): read_slowly()"""
+BAR = """
+for percent in (10, 55):
+    print(f"\\r{percent}%", end="")
+    while not os.path.exists(str(percent)): time.sleep(0.05)
+print("\\r100%\\ndone")
+"""
 
 
 def lines_of(command):
@@ -175,6 +184,33 @@ def test_a_live_job_is_followed_inspected_and_resized(spmdjob, namespace):
         ], host
     assert "Hosts  ● 3 up" in watching.ends(0).out
     assert "job  Succeeded" in watching.out
+
+
+def test_a_progress_bar_is_seen_as_it_moves_and_stands_once_afterwards(spmdjob, namespace):
+    file = spmdjob.write(command=script(BAR))
+    piped = spmdjob.start("run", file)
+    piped.prints("job-0-0 | 10%\n")
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", 0) as shown, open(terminal, "wb") as tty:
+        following = spmdjob.start("logs", "job", "--follow", stdout=tty)
+        drawn = bytearray()
+
+        def shows(text):
+            while select.select([shown], [], [], 0)[0]:
+                drawn.extend(shown.read(4096))
+            return text.encode() in drawn
+
+        eventually(lambda: shows(" 10%"))
+        assert spmdjob("logs", "job").out == "job-0-0 | 10%\n"
+        (namespace.folder / "10").touch()
+        eventually(lambda: shows(" 55%"))
+        (namespace.folder / "55").touch()
+        following.ends(0)
+        assert shows("done")
+    # Each state is written after the one before has been erased.
+    assert re.search(rb"10%\r\n\r\x1b\[1A\x1b\[J[^\n]* 55%\r\n\r\x1b\[1A\x1b\[J", drawn)
+    assert piped.ends(0).out.endswith("job-0-0 | 100%\njob-0-0 | done\n")
+    assert spmdjob("logs", "job").out == "job-0-0 | 100%\njob-0-0 | done\n"
 
 
 def test_a_pipeline_runs_jobs_side_by_side_from_python(spmdjob, namespace):

@@ -1,4 +1,4 @@
-"""Passes the command's output through unchanged, and keeps the end of it.
+"""Passes the command's output through, and keeps the end of it. Only `redraws.py` adds to it.
 
 Threads do the copying, so a log reader that stops reading holds up the command, as it would with no
 supervisor, and never the supervisor's control. The pipes outlast every attempt and are never read
@@ -18,16 +18,19 @@ import threading
 import time
 from collections.abc import Iterator
 
+from spmd_supervisor.redraws import Redraws
+
 _CHUNK = 64 * 1024
 _TAIL = 16 * 1024
 # Under a flood, older output is passed on without being searched for the step.
 _UNSEEN = 256 * 1024
 _UNFINISHED_SECONDS = 2
 _POLL_SECONDS = 0.01
+_PAUSE_SECONDS, _OVERDUE_SECONDS = 0.002, 0.5
 
 
 class Output:
-    def __init__(self, processes: int) -> None:
+    def __init__(self, processes: int, *, to_container_log: bool) -> None:
         self._lock = threading.Lock()
         self._tail = bytearray()
         self._unseen = bytearray()
@@ -35,6 +38,7 @@ class Output:
         self._sources: list[int] = []
         self._busy: set[int] = set()
         self._writing = {1: threading.Lock(), 2: threading.Lock()}
+        self._redraws = {1: Redraws(), 2: Redraws()} if to_container_log else {}
         self._whole_lines = processes > 1
         self._draining = False
         # Each process's standard output and error.
@@ -90,14 +94,26 @@ class Output:
 
     def _copy(self, source: int, destination: int, record: bool) -> None:
         while True:
+            self._await_output(source, destination)
             # Busy from before the read, so that `drain` never misses a chunk in hand.
-            select.select([source], [], [])
             self._busy.add(source)
             for chunk in self._lines(source) if self._whole_lines else [os.read(source, _CHUNK)]:
                 if record:
                     self._record(source, chunk)
                 self._write(destination, chunk)
             self._busy.discard(source)
+
+    def _await_output(self, source: int, destination: int) -> None:
+        redraws = self._redraws.get(destination)
+        while redraws and (due := redraws.break_at()) is not None:
+            # One drawing may come in pieces, so wait for a pause, unless there never is one.
+            wait = due - time.monotonic()
+            readable = select.select([source], [], [], max(wait, _PAUSE_SECONDS))[0]
+            if readable and wait > -_OVERDUE_SECONDS:
+                return
+            with self._writing[destination]:
+                _write_all(destination, redraws.breaking(time.monotonic()))
+        select.select([source], [], [])
 
     def _lines(self, source: int) -> Iterator[bytes]:
         """Runs of whole lines, until none is left half read. One that is slow or huge is cut."""
@@ -117,10 +133,9 @@ class Output:
         yield held
 
     def _write(self, destination: int, chunk: bytes) -> None:
-        # A closed log must not stop the training.
-        with self._writing[destination], contextlib.suppress(OSError):
-            while chunk:
-                chunk = chunk[os.write(destination, chunk) :]
+        with self._writing[destination]:
+            redraws = self._redraws.get(destination)
+            _write_all(destination, redraws.passing(chunk, time.monotonic()) if redraws else chunk)
 
     def _record(self, source: int, chunk: bytes) -> None:
         with self._lock:
@@ -132,6 +147,12 @@ class Output:
             self._unfinished[source] = unfinished[:_CHUNK]
             self._unseen += lines + b"\n"
             del self._unseen[:-_UNSEEN]
+
+
+def _write_all(destination: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # A closed log must not stop the training.
+        while data:
+            data = data[os.write(destination, data) :]
 
 
 def last_lines(text: str, limit: int) -> str:

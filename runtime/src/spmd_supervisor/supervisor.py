@@ -29,7 +29,7 @@ class Supervisor:
         self._launch, self._command = launch, command
         credentials = wire.Credentials(os.environ[SECRET_VARIABLE], os.environ[POD_UID_VARIABLE])
         self._server = Server(credentials, self._obey, self._report)
-        self._output = Output(launch.processes)
+        self._output = Output(launch.processes, to_container_log=not launch.local)
         self._attempt: Attempt | None = None
         self._newest = wire.NO_ATTEMPT
         self._next: wire.Order | None = None

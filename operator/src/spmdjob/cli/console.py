@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from dataclasses import dataclass
 
 from rich.console import Console
 from rich.text import Text
@@ -14,6 +15,19 @@ out = Console(soft_wrap=True, highlight=False)
 err = Console(soft_wrap=True, highlight=False, stderr=True)
 
 
+@dataclass
+class _Footer:
+    """Rows that stay below all else on the terminal, and are redrawn in place."""
+
+    rows: str = ""
+
+    def erasing(self) -> str:
+        return f"\r\x1b[{height}A\x1b[J" if (height := self.rows.count("\n")) else ""
+
+
+_footer = _Footer()
+
+
 def styled(text: Text, console: Console) -> str:
     """With colours if the console is a terminal that wants them."""
     with console.capture() as capture:
@@ -21,8 +35,14 @@ def styled(text: Text, console: Console) -> str:
     return capture.get()
 
 
-def write(words: str, console: Console) -> None:
-    """Raises Unwritable, once. Whatever is written after that is dropped."""
+def write(words: str, console: Console, *, footer: str | None = None) -> None:
+    """`footer` replaces the rows that stay below, of which none may be as wide as the terminal.
+
+    Raises Unwritable, once. Whatever is written after that is dropped.
+    """
+    if redraws(console):
+        erasing, _footer.rows = _footer.erasing(), _footer.rows if footer is None else footer
+        words = erasing + words + _footer.rows
     try:
         console.file.write(words)
         console.file.flush()
@@ -33,6 +53,11 @@ def write(words: str, console: Console) -> None:
         if not isinstance(error, BrokenPipeError):
             remark(f"cannot write the output: {error.strerror}")
         raise Unwritable from error
+
+
+def redraws(console: Console) -> bool:
+    # Not `is_terminal`, which pipelines turn on to get colours.
+    return console.file.isatty() and not console.is_dumb_terminal
 
 
 def show(text: Text) -> None:

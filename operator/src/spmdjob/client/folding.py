@@ -17,6 +17,13 @@ class LogLine:
     text: str
     time: float
     """Seconds since the epoch, by the clock of the first host's node."""
+    unfinished: bool = False
+    """It is a state of a progress bar, which the host's next line that `goes_on` replaces."""
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether it starts with a carriage return, and so draws over an unfinished line."""
+        return self.text.startswith("\r")
 
 
 class Folder:
@@ -48,7 +55,8 @@ class Folder:
             )
             text = next(behind, first).text
             lines = [self._pop(host) for host in sorted(heads) if heads[host].text == text]
-            yield LogLine(tuple(line.hosts[0] for line in lines), text, lines[0].time)
+            hosts = tuple(line.hosts[0] for line in lines)
+            yield LogLine(hosts, text, lines[0].time, all(line.unfinished for line in lines))
 
     def _pop(self, host: HostId) -> LogLine:
         _, line = self._waiting[host].popleft()

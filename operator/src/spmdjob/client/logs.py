@@ -232,8 +232,17 @@ class Logs:
         )
         log.attempt = max(log.attempt, leading)
         lines = [line for attempt, line in found if self._is_wanted(max(attempt, leading))]
-        tail = self._wanted.tail
+        lines, tail = _without_old_drawings(lines), self._wanted.tail
         return lines if tail is None else lines[max(len(lines) - tail, 0) :]
+
+
+def _without_old_drawings(lines: list[LogLine]) -> list[LogLine]:
+    kept, drawn_over = [], False
+    for line in reversed(lines):
+        if not (line.unfinished and drawn_over):
+            kept.append(line)
+        drawn_over = line.goes_on or (drawn_over and not line.unfinished)
+    return kept[::-1]
 
 
 def _leading_attempt(status: Status, pod: Pod, lines: list[LogLine]) -> int:

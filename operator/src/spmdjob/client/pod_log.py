@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator
 from datetime import datetime
 
+from spmd_supervisor import redraws
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import format_time
 from spmdjob.api_server import Api, core_path
@@ -14,6 +15,7 @@ from spmdjob.gang.world import Pod
 
 # The supervisor writes this before each attempt but the first.
 _MARK = re.compile(r"spmdjob: attempt (\d{1,10}) starts$")
+_BROKEN_OFF = redraws.BREAK.decode().removesuffix("\n")
 _LONGEST_LINE = 1024 * 1024
 # A request can start only at a whole second, and the two streams' stamps are not quite in order.
 _OVERLAP_SECONDS = 1
@@ -71,7 +73,9 @@ class PodLog:
             self._recent.popleft()
         if mark := attempt_mark(text):
             self.attempt = mark
-        return self.attempt, LogLine((self.pod.id,), text.removesuffix("\r"), time)
+        unfinished = text.endswith(_BROKEN_OFF)
+        text = text.removesuffix(_BROKEN_OFF if unfinished else "\r")
+        return self.attempt, LogLine((self.pod.id,), text, time, unfinished)
 
 
 def attempt_mark(text: str) -> int | None:

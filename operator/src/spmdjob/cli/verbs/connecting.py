@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 from rich.console import Console
 from rich.text import Text
@@ -10,6 +11,7 @@ from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.cli import console
 from spmdjob.cli.flags import Where
+from spmdjob.cli.views.bars import Bars, drawn
 from spmdjob.cli.views.words import host_colour, host_list
 from spmdjob.client import LogLine
 from spmdjob.client.inspecting import Inspector
@@ -37,18 +39,44 @@ def first_hosts(job: SPMDJob, hosts: Sequence[HostId], most: int) -> Sequence[Ho
 
 
 class LinePrinter:
-    """The lines themselves pass as they are, colours and all, as through `kubectl logs`."""
+    """The lines themselves pass as they are, colours and all, as through `kubectl logs`.
+
+    Progress bars move in place on a terminal. On leaving the block, each is printed as it stands.
+    """
 
     def __init__(self, job: SPMDJob, hosts: Sequence[HostId], to: Console) -> None:
         self._job, self._to = job, to
         self._longest = len(job.spec.shape.last_host.name(job.name)) + _PREFIX_SLACK
         self._width = len(host_list(job.name, hosts, self._longest))
         self._prefix = functools.lru_cache(1024)(self._make_prefix)
+        self._bars = Bars(in_place=console.redraws(to))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        # In a pipe, what cut the block short may be a reader that has stopped reading.
+        if (left := self._bars.moving()) and (kind is None or console.redraws(self._to)):
+            with console.even_if_unread():
+                console.write("".join(map(self._row, left)), self._to, footer="")
 
     def print(self, lines: Iterable[LogLine]) -> None:
-        # Of a line that a progress bar has redrawn, what a terminal would have left.
-        drawn = ((line.hosts, line.text.rstrip("\r").rpartition("\r")[2]) for line in lines)
-        console.write("".join(f"{self._prefix(hosts)}{text}\n" for hosts, text in drawn), self._to)
+        finished = "".join(map(self._row, self._bars.sift(lines)))
+        console.write(finished, self._to, footer=self._footer())
+
+    def _row(self, line: LogLine) -> str:
+        return f"{self._prefix(line.hosts)}{drawn(line.text)}\n"
+
+    def _footer(self) -> str | None:
+        if not console.redraws(self._to):
+            return None
+        bars, room = self._bars.moving(), max(self._to.height // 2, 2)
+        rows = [Text.from_ansi(self._row(bar).rstrip().expandtabs()) for bar in bars[:room]]
+        if len(bars) > room:
+            rows[-1] = Text(f"and {len(bars) - room + 1} more bars", "dim")
+        for row in rows:
+            row.truncate(self._to.width - 1)
+        return "".join(f"{console.styled(row, self._to)}\n" for row in rows)
 
     def _make_prefix(self, hosts: tuple[HostId, ...]) -> str:
         names = host_list(self._job.name, hosts, self._longest).ljust(self._width)

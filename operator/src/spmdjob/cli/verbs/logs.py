@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Failure, Status, format_time
 from spmdjob.cli import console
@@ -9,6 +10,7 @@ from spmdjob.cli.choosing import choose_hosts
 from spmdjob.cli.flags import Where
 from spmdjob.cli.verbs.connecting import LinePrinter, connect, first_hosts
 from spmdjob.cli.views.words import indented, line
+from spmdjob.client import LogLine
 from spmdjob.errors import Invalid
 from spmdjob.gang.cause import blamed, describe
 
@@ -40,8 +42,7 @@ def show_logs(
                 f"{job.name} has no attempt {choice.attempt}; its last is {status.attempt}"
             )
         hosts = first_hosts(job, choose_hosts(job, choice.hosts, choice.slices), choice.max_hosts)
-        printer, printed = LinePrinter(job, hosts, console.out), False
-        for entry in client.logs(
+        entries = client.logs(
             job,
             follow=follow,
             hosts=hosts,
@@ -49,18 +50,25 @@ def show_logs(
             tail=choice.tail,
             fold=fold,
             max_hosts=len(hosts),
-        ):
-            printed = True
-            if as_json:
-                names = [host.name(job.name) for host in entry.hosts]
-                fields = {"hosts": names, "time": format_time(entry.time), "text": entry.text}
-                console.show_json(fields, one_line=True)
-            else:
-                printer.print([entry])
+        )
+        printed = False
+        with LinePrinter(job, hosts, console.out) as printer:
+            for entry in entries:
+                printed = True
+                if as_json:
+                    console.show_json(_as_json(job, entry), one_line=True)
+                else:
+                    printer.print([entry])
     if not printed and choice.tail != 0:
         console.remark(f"no such output; a pod's log goes with it. {job.name} is {status.phase}")
         if failure and failure.message:
             console.say(line("The job's status has kept this:") + indented(failure.message))
+
+
+def _as_json(job: SPMDJob, entry: LogLine) -> Json:
+    names = [host.name(job.name) for host in entry.hosts]
+    fields = {"hosts": names, "time": format_time(entry.time), "text": entry.text}
+    return fields | {"unfinished": entry.unfinished}
 
 
 def _culprit(job: SPMDJob, status: Status, attempt: int | None) -> tuple[Failure, str]:

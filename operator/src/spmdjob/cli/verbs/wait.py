@@ -56,16 +56,24 @@ class Attached:
         console.say(narration.opening(self.job))
         everyone = list(self.job.spec.shape.host_ids())
         hosts = first_hosts(self.job, everyone, MAX_HOSTS_FOLLOWED) if logs else []
-        printer = LinePrinter(self.job, hosts, self._lines_to)
         doubt = threading.Timer(_OPERATOR_SECONDS, self._doubt_the_operator)
         doubt.daemon = True
         doubt.start()
-        told = Status()
         try:
             # An alarm, because it also ends a write to a reader that has stopped reading.
             signal.signal(signal.SIGALRM, _time_out)
             signal.setitimer(signal.ITIMER_REAL, min(timeout or 0, _LONGEST_ALARM_SECONDS))
-            for news in self._client.attach(self.job, Wanted(hosts, tail=tail)):
+            self._follow(Wanted(hosts, tail=tail))
+        except NotFound:
+            return Verdict(exits.INTERRUPTED, "was deleted before it had ended")
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        return self._ending()
+
+    def _follow(self, wanted: Wanted) -> None:
+        told = Status()
+        with LinePrinter(self.job, wanted.hosts, self._lines_to) as printer:
+            for news in self._client.attach(self.job, wanted):
                 if isinstance(news, list):
                     with console.even_if_unread():
                         printer.print(news)
@@ -73,11 +81,6 @@ class Attached:
                 self.job, status = news, news.status or Status()
                 console.say(narration.change_lines(news, told, status))
                 told = status
-        except NotFound:
-            return Verdict(exits.INTERRUPTED, "was deleted before it had ended")
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-        return self._ending()
 
     def cut_short(self, error: BaseException, then: str) -> Verdict:
         if self.job.has_ended:
