@@ -1,9 +1,8 @@
 """Failures that only a cluster has: what is replaced, what is charged, and what is left alone."""
 
-import contextlib
 import socket
 
-from spmd_supervisor import wire
+from tests.cluster.network import cut_off
 from tests.cluster.obedient import OBEDIENT, finished, running
 from tests.jobs import eventually, script
 from tests.testcluster.layout import CACHING_DNS, NODES
@@ -16,24 +15,6 @@ def replaced(before, after):
 
 def causes(status):
     return [(f["kind"], f["reason"], f.get("slice"), f.get("host")) for f in status["failures"]]
-
-
-@contextlib.contextmanager
-def cut_off(cluster, *nodes):
-    """As a NetworkPolicy would: nothing reaches the supervisors' port on these nodes."""
-
-    def change(flag):
-        rule = ["FORWARD", "-p", "tcp", "--dport", wire.PORT, "-j", "DROP"]
-        for node in nodes:
-            cluster.run(
-                "nsenter", f"--net=/run/netns/{node}", "iptables", "-t", "mangle", flag, *rule
-            )
-
-    change("--insert")
-    try:
-        yield
-    finally:
-        change("--delete")
 
 
 def test_an_exception_restarts_the_processes_and_keeps_the_pods(namespace):

@@ -82,6 +82,19 @@ def join(node):
         (folder / "cgroup.procs").write_text("0")
 
 
+def join_for_memory(name):
+    """Count this process's memory as the cluster's. Under v1, it shares the CPU as it did."""
+    folder = memory_folder() / name
+    _make(folder)
+    (folder / "cgroup.procs").write_text("0")
+
+
+def memory_folder():
+    """The cgroup that counts the memory of the whole cluster."""
+    (top,) = (h["top"] for h in _recorded() if Path(h["point"]).name in (_MOUNT.name, "memory"))
+    return Path(top)
+
+
 def mount_own_tree():
     """Inside a node's cgroup and mount namespaces, with a fresh /sys: mount what it may see."""
     hierarchies = _recorded()

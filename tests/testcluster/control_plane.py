@@ -4,7 +4,7 @@ import json
 import os
 import socket
 
-from tests.testcluster import pki
+from tests.testcluster import cgroups, pki
 from tests.testcluster.commands import flags, module, retry, run, start_daemon
 from tests.testcluster.layout import (
     CACHING_DNS,
@@ -26,6 +26,7 @@ _ETCD = "http://127.0.0.1:2379"
 
 
 def main():
+    cgroups.join_for_memory("control-plane")
     socket.sethostname("control-plane")
     _make_network()
     pki.create()

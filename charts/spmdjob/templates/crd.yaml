@@ -812,6 +812,23 @@ spec:
                 required:
                 - until
                 type: object
+              operator:
+                description: The operator that last wrote this status.
+                properties:
+                  version:
+                    description: Its release.
+                    type: string
+                  image:
+                    description: Its image, from which each pod copies the supervisor.
+                    type: string
+                  poolLabel:
+                    description: The node label by which it tells one slice's pool from another's.
+                    type: string
+                required:
+                - version
+                - image
+                - poolLabel
+                type: object
               recovery:
                 description: The operator's notes for the next restart. Its fields may change between
                   releases.

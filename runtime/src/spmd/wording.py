@@ -1,4 +1,4 @@
-"""Phrases that several errors share."""
+"""Phrases that several messages share."""
 
 import socket
 
@@ -8,6 +8,10 @@ _NAMES_SHOWN = 4
 def name_process(process: int) -> str:
     """One that runs on this host."""
     return f"process {process} on {socket.gethostname()}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def name_some(names: list[str], separator: str = ", ") -> str:

@@ -169,6 +169,17 @@ class TimeSpent(Model):
     """The moment up to which these figures count."""
 
 
+class Operator(Model):
+    """How the operator was installed."""
+
+    version: str
+    """Its release."""
+    image: str
+    """Its image, from which each pod copies the supervisor."""
+    pool_label: str
+    """The node label by which it tells one slice's pool from another's."""
+
+
 class Status(Model):
     """What has become of the job."""
 
@@ -200,6 +211,8 @@ class Status(Model):
     """When the job succeeded or failed."""
     time_spent: TimeSpent | None = None
     """Where the wall time went, in seconds."""
+    operator: Operator | None = None
+    """The operator that last wrote this status."""
     recovery: Recovery = Recovery()
     """The operator's notes for the next restart. Its fields may change between releases."""
 

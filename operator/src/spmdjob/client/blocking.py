@@ -88,15 +88,12 @@ class Client:
             job = load_job(manifest.to_json(), overrides)
         else:
             job = load_job(manifest, overrides, remark=self._connection.remark)
-        stated, chosen = job.metadata.namespace, self._chosen_namespace
-        if stated and chosen and stated != chosen:
-            raise Invalid(f"the manifest's namespace is {stated}, not {chosen}; remove one of them")
+        ref = Ref(self._namespace_for(job), job.name)
         if job.spec.code and code is None:
             raise Invalid(
                 "spec.code goes with the job that it was sent for; send it again: --code DIR"
             )
         parts = bundle.pack(Path(code)) if code is not None else []
-        ref = Ref(stated or self.namespace, job.name)
         if replace:
             self._call(jobs.rehearse(self._connection, ref, job))
             with contextlib.suppress(NotFound):
@@ -179,6 +176,12 @@ class Client:
         found = self._call(jobs.delete(self._connection, self._ref(job)))
         if wait:
             self._call(jobs.await_no_pods(self._connection, found))
+
+    def _namespace_for(self, job: SPMDJob) -> str:
+        stated, chosen = job.metadata.namespace, self._chosen_namespace
+        if stated and chosen and stated != chosen:
+            raise Invalid(f"the manifest's namespace is {stated}, not {chosen}; remove one of them")
+        return stated or self.namespace
 
     def _ref(self, job: Job) -> Ref:
         if isinstance(job, str):

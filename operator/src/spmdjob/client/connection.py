@@ -28,7 +28,7 @@ class Connection:
         login = log_in()
         self._adopt(login)
         self.namespace = login.namespace
-        self._server = login.configuration.host
+        self.server = login.configuration.host
         self._has_answered = self._is_down = False
         self._warming_until = self._renewed_at = 0.0
         self._renewing = asyncio.Lock()
@@ -109,7 +109,7 @@ class Connection:
         """Raises, unless the request is worth sending again."""
         if error.transient or error.status >= 500:
             if waited > (_OUTAGE_SECONDS if self._has_answered else _FIRST_CONTACT_SECONDS):
-                raise ClusterError(f"cannot reach the cluster at {self._server}: {error}")
+                raise ClusterError(f"cannot reach the cluster at {self.server}: {error}")
             if self._has_answered and not self._is_down:
                 self.remark(f"{error}; trying again for up to {_OUTAGE_SECONDS // 60} minutes")
                 self._is_down = True
@@ -122,9 +122,9 @@ class Connection:
         if self.is_warming_up:
             return
         if unknown_kind:
-            raise ClusterError(f"{self._server} does not know SPMDJobs; install spmdjob's chart")
+            raise ClusterError(f"{self.server} does not know SPMDJobs; install spmdjob's chart")
         if error.status == 401:
-            raise ClusterError(f"{self._server} does not accept your credentials; log in again")
+            raise ClusterError(f"{self.server} does not accept your credentials; log in again")
         raise Refused(str(error))
 
     def _adopt(self, login: Login) -> None:

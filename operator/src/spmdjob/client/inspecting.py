@@ -1,14 +1,16 @@
 """What only the command line asks of a client. These give types that are not public."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
+from spmdjob.checkup.finding import Finding
 from spmdjob.client.blocking import Client, Hosts
 from spmdjob.client.commands import read_stacks
+from spmdjob.client.examining import Examination
 from spmdjob.client.folding import LogLine
 from spmdjob.client.hosts import read_pods, select
-from spmdjob.client.jobs import await_no_pods
+from spmdjob.client.jobs import await_no_pods, check_namespace
 from spmdjob.client.logs import Logs, Wanted
 from spmdjob.gang.stacks import Group
 from spmdjob.gang.world import Pod
@@ -24,6 +26,13 @@ class Inspector(Client):
 
     def await_no_pods(self, job: SPMDJob) -> None:
         self._call(await_no_pods(self._connection, job))
+
+    def examine(
+        self, job: SPMDJob | None, probe_seconds: float | None, tell: Callable[[Finding], None]
+    ) -> None:
+        """`tell` is called from the client's own thread."""
+        namespace = check_namespace(self._namespace_for(job) if job else self.namespace)
+        self._call(Examination(self._connection, namespace, job, probe_seconds).run(tell))
 
     def stacks(self, job: SPMDJob, hosts: Hosts, parallel: int) -> list[Group]:
         return self._call(read_stacks(self._connection, job, select(job, hosts), parallel))

@@ -111,9 +111,7 @@ async def submit(connection: Connection, ref: Ref, job: SPMDJob, code: list[byte
         created = await asyncio.shield(creating)
         for name, part in parts.items():
             await _create_part(connection, manifests.code_part(created, name, part))
-        return (
-            await _patch(connection, created, {"suspend": job.spec.suspend}) if parts else created
-        )
+        return await patch(connection, created, {"suspend": job.spec.suspend}) if parts else created
     except BaseException:
         # The caller will never hear of this job, so it must not stay.
         with contextlib.suppress(ApiError, SPMDJobError, TimeoutError):
@@ -130,7 +128,7 @@ async def rehearse(connection: Connection, ref: Ref, job: SPMDJob) -> None:
 
 async def suspend(connection: Connection, ref: Ref) -> SPMDJob:
     job = await read(connection, ref)
-    return job if job.has_ended else await _patch(connection, job, {"suspend": True})
+    return job if job.has_ended else await patch(connection, job, {"suspend": True})
 
 
 async def resume(connection: Connection, ref: Ref, slices: int | None) -> SPMDJob:
@@ -138,7 +136,7 @@ async def resume(connection: Connection, ref: Ref, slices: int | None) -> SPMDJo
     if job.has_ended:
         raise Invalid(f"{job.name} has ended; to run it again: spmdjob run FILE --replace")
     if slices in (None, job.spec.slices):
-        return await _patch(connection, job, {"suspend": False})
+        return await patch(connection, job, {"suspend": False})
     if not job.spec.suspend:
         raise Invalid(f"{job.name} can be resized only while suspended: spmdjob suspend {job.name}")
     try:
@@ -146,7 +144,7 @@ async def resume(connection: Connection, ref: Ref, slices: int | None) -> SPMDJo
     except Invalid as error:
         why = str(error).removeprefix("the manifest: ").removeprefix("spec: ")
         raise Invalid(f"{job.name} cannot have {slices} slices: {why}") from None
-    return await _patch(connection, job, {"suspend": False, "slices": slices})
+    return await patch(connection, job, {"suspend": False, "slices": slices})
 
 
 async def delete(connection: Connection, ref: Ref) -> SPMDJob:
@@ -210,7 +208,7 @@ async def _create_part(connection: Connection, secret: Json) -> None:
             raise ClusterError(f"cannot send the code: {error}") from None
 
 
-async def _patch(connection: Connection, job: SPMDJob, spec: Json) -> SPMDJob:
+async def patch(connection: Connection, job: SPMDJob, spec: Json) -> SPMDJob:
     change = {"metadata": {"uid": job.metadata.uid}, "spec": spec}
     return _parse(await _ask(connection, "PATCH", Ref.to(job), change))
 

@@ -73,7 +73,8 @@ class Controller:
         if self._creator.awaits_pods:  # Pods that we cannot see yet are using the quota.
             actions = replace(actions, queue=None, at_rest=False)
         if decision.status is not None:
-            self.job = await records.store_status(self._api, self.job, decision.status)
+            site = self._context.site
+            self.job = await records.store_status(self._api, self.job, decision.status, site)
             metrics.count_change(before, self.job)
         elif actions.touch_pods or actions.queue:
             await records.confirm_unchanged(self._api, self.job)

@@ -2,27 +2,32 @@
 
 import logging
 import time
+from importlib.metadata import version
 
 from pydantic import ValidationError
 
 from spmdjob.api.base import API_VERSION, KIND, Json
 from spmdjob.api.job import SPMDJob
-from spmdjob.api.status import Phase, Status, format_time
+from spmdjob.api.status import Operator, Phase, Status, format_time
 from spmdjob.api_server import Api, ApiError, core_path, job_path
 from spmdjob.cluster import logs
 from spmdjob.gang.barrier import INVALID_SPEC
 from spmdjob.gang.conditions import in_phase, with_phase_conditions
 from spmdjob.gang.events import Event
+from spmdjob.gang.scheduling import Site
 
 _log = logging.getLogger(__name__)
 _EVENT_CHARACTERS = 1024
+_VERSION = version("spmdjob")
 
 
 class Outdated(Exception):
     """The job has changed or gone since it was read."""
 
 
-async def store_status(api: Api, job: SPMDJob, status: Status) -> SPMDJob:
+async def store_status(api: Api, job: SPMDJob, status: Status, site: Site) -> SPMDJob:
+    signature = Operator(version=_VERSION, image=site.image, pool_label=site.pool_label)
+    status = status.model_copy(update={"operator": signature})
     return SPMDJob.from_server(await _put_status(api, job.metadata.to_json(), status))
 
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
+from spmd.wording import count
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import Shape
 from spmdjob.api.status import Activity, Phase, Status
 from spmdjob.cli import exits
-from spmdjob.cli.views.words import count, duration, hardware_words, indented, line, mesh_words
+from spmdjob.cli.views.words import duration, hardware_words, indented, line, mesh_words
 from spmdjob.gang.barrier import INVALID_SPEC, START_TIMEOUT
 from spmdjob.gang.events import Event, events_between
 from spmdjob.gang.holds import DEADLINE_EXCEEDED

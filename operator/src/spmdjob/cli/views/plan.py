@@ -7,9 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 from spmd.layout.tpus import topology_text
+from spmd.wording import count
 from spmdjob.cli.views.plan_map import mesh_maps
 from spmdjob.cli.views.plan_words import headline, ring_words, span
-from spmdjob.cli.views.words import count
 from spmdjob.planning.plan import Plan, Reader
 from spmdjob.planning.reading import Reading
 

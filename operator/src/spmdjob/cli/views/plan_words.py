@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from spmd.layout.tpus import topology_text
-from spmdjob.cli.views.words import count, mesh_words
+from spmd.wording import count
+from spmdjob.cli.views.words import mesh_words
 from spmdjob.planning.layout import AxisPlan, Seat
 from spmdjob.planning.plan import Plan
 

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from rich.text import Text
 
+from spmd.wording import count
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import Activity, Phase, Status
 from spmdjob.cli.views.host_map import host_map
-from spmdjob.cli.views.words import PHASE_STYLES, count, duration, hardware_words, indented, line
+from spmdjob.cli.views.words import PHASE_STYLES, duration, hardware_words, indented, line
 from spmdjob.gang.cause import describe
 from spmdjob.gang.conditions import NO_PROGRESS, WARNINGS
 from spmdjob.gang.world import Pod

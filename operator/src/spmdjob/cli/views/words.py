@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from rich.text import Text
 
 from spmd.axes import fit_axes
+from spmd.wording import count
 from spmdjob.api.shape import HostId, Shape
 from spmdjob.api.status import Phase
 
@@ -37,10 +38,6 @@ def indented(block: str, by: int = 4) -> Text:
     return Text(
         "".join(f"{' ' * by}{row}".rstrip() + "\n" for row in printable(block).splitlines())
     )
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def duration(seconds: float) -> str:

@@ -1,0 +1,1 @@
+"""What `spmdjob doctor` makes of what it reads from a cluster. No I/O."""

@@ -1,0 +1,114 @@
+"""The verbs that follow a job to its verdict."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from spmdjob.cli import flags
+from spmdjob.cli.flags import Where
+from spmdjob.errors import Invalid
+
+
+def run(
+    file: flags.File,
+    code: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Send this folder, less what git ignores, to be each host's working directory. "
+            "Up to 8 MiB compressed.",
+        ),
+    ] = None,
+    settings: flags.Set = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Submit, print the job's name and return.")
+    ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="First delete a job of the same name.")
+    ] = False,
+    timeout: flags.Timeout = None,
+    logs: flags.ShowLogs = True,
+    summary: flags.Summary = None,
+    json: flags.AsJson = False,
+    local: Annotated[
+        bool,
+        typer.Option("--local", help="Run here as CPU processes, and ignore the image."),
+    ] = False,
+    hosts: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="With --local: hosts per slice."),
+    ] = None,
+    slices: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="With --local: slices.")
+    ] = None,
+    one_process: Annotated[
+        bool,
+        typer.Option(
+            "--one-process",
+            help="With --local: all devices in one process, which PyTorch/XLA needs.",
+        ),
+    ] = False,
+    namespace: flags.Namespace = None,
+    context: flags.Context = None,
+    kubeconfig: flags.Kubeconfig = None,
+) -> None:
+    """Run a job, show its output, and wait for it.
+
+    Ctrl-C, SIGTERM and --timeout suspend the job, which gives it time to save and frees its slice.
+
+    Exits 0 if it succeeded, 1 if it failed, 2 for bad input, 3 for the cluster's fault, 4 if it
+    never started, 124 if it timed out, and 130 if interrupted.
+    """
+    from spmdjob.cli.verbs.reporting import Report
+
+    report = Report(as_json=json, summary=summary)
+    with report.errors():
+        overrides = flags.overrides(settings)
+        if local and detach:
+            raise Invalid("a local job ends with this command; drop --detach, or --local")
+        if detach and timeout:
+            raise Invalid("--detach does not wait; for a limit: --set activeDeadlineSeconds=N")
+        if not local and (hosts or slices or one_process):
+            raise Invalid(
+                "--hosts, --slices and --one-process need --local; on a cluster: --set slices=N"
+            )
+        if local:
+            from spmdjob.cli.verbs.run_local import Resize, run_local
+
+            resize = Resize(hosts, slices, one_process)
+            status = run_local(file, overrides, code, resize, timeout, report, logs=logs)
+        else:
+            from spmdjob.cli.verbs.run import Submission, run_on_cluster
+
+            submission = Submission(file, overrides, code, replace)
+            where = Where(namespace, context, kubeconfig)
+            status = run_on_cluster(where, submission, timeout, report, detach=detach, logs=logs)
+    raise typer.Exit(status)
+
+
+def wait(
+    name: flags.Name,
+    timeout: flags.Timeout = None,
+    logs: flags.ShowLogs = True,
+    tail: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How many of each host's past lines to show.")
+    ] = 100,
+    summary: flags.Summary = None,
+    json: flags.AsJson = False,
+    namespace: flags.Namespace = None,
+    context: flags.Context = None,
+    kubeconfig: flags.Kubeconfig = None,
+) -> None:
+    """Attach to a job, and exit as `run` does when it ends.
+
+    Ctrl-C and --timeout leave the job running.
+    """
+    from spmdjob.cli.verbs.reporting import Report
+    from spmdjob.cli.verbs.wait import wait_for
+
+    report = Report(as_json=json, summary=summary)
+    with report.errors():
+        where = Where(namespace, context, kubeconfig)
+        status = wait_for(where, name, timeout, report, logs=logs, tail=tail)
+    raise typer.Exit(status)
