@@ -52,13 +52,13 @@ async def _operate(configuration: Configuration, options: argparse.Namespace) ->
     key_name = f"{options.name}-key"
     settings = Settings(site, options.namespace, key_name, options.watch, options.placement_seconds)
     leader: Leader | None = None
+    api, lease_api = (Api(configuration, on_response=metrics.count_response) for _ in range(2))
+    lease = Lease(lease_api, options.namespace, options.name, socket.gethostname())
     async with (
-        contextlib.aclosing(Api(configuration, on_response=metrics.count_response)) as api,
-        # With connections of its own, so that a renewal never queues behind a large job's pods.
-        contextlib.aclosing(Api(configuration, on_response=metrics.count_response)) as lease_api,
+        contextlib.aclosing(api),
+        contextlib.aclosing(lease),
         contextlib.AsyncExitStack() as stack,
     ):
-        lease = Lease(lease_api, options.namespace, options.name, socket.gethostname())
         probes = serve_probes(
             ready=lambda: leader.unready() if leader else [lease.problem],
             live=lambda: leader.dead() if leader else [],
@@ -68,28 +68,24 @@ async def _operate(configuration: Configuration, options: argparse.Namespace) ->
         acquiring = asyncio.create_task(lease.acquire())
         stopping = asyncio.create_task(stop.wait())
         await asyncio.wait([acquiring, stopping], return_when=asyncio.FIRST_COMPLETED)
-        if not acquiring.done():
+        if acquiring.cancel():
             return 0
         acquiring.result()
         _log.info("leading")
         metrics.LEADER.set(1)
         leader = Leader(api, settings)
-        keeping = asyncio.create_task(lease.keep())
-        keeping.add_done_callback(_exit_unless_cancelled)
+        lease.keep(on_loss=_exit)
         try:
             await leader.run(stop)
         finally:
-            keeping.cancel()
             await lease.release()
     return 0
 
 
-def _exit_unless_cancelled(keeping: asyncio.Task[None]) -> None:
+def _exit(error: Exception) -> None:
     # At once, with no clean-up: another replica may be about to act.
-    if not keeping.cancelled():
-        error = keeping.exception()
-        _log.error("exiting: %s", error, exc_info=None if isinstance(error, LeaseLost) else error)
-        os._exit(1)
+    _log.error("exiting: %s", error, exc_info=None if isinstance(error, LeaseLost) else error)
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,19 @@
 
 kopf's peering takes 48 s to fail over and does not stop a leader that has been cut off. The
 client's own leader election lets both work at once in that case.
+
+The Lease has a thread, an event loop and connections of its own. So a renewal never waits behind
+the work for a large job, and a leader that is cut off exits in time, however busy it is.
 """
 
 import asyncio
 import contextlib
 import logging
+import threading
 import time
+from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
+from typing import Any, TypeVar
 
 from spmdjob.api.base import Json
 from spmdjob.api_server import Api, ApiError
@@ -18,6 +24,7 @@ _DURATION_SECONDS = 15
 # A leader gives up this long after its last renewal began, well before another may take over.
 _RENEW_WITHIN_SECONDS = 10
 _RETRY_SECONDS = 2
+_Result = TypeVar("_Result")
 
 
 class LeaseLost(Exception):
@@ -26,13 +33,41 @@ class LeaseLost(Exception):
 
 class Lease:
     def __init__(self, api: Api, namespace: str, name: str, identity: str) -> None:
+        """`api` must be unused, and the Lease's alone. The Lease closes it."""
         self._api, self._name, self._identity = api, name, identity
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._path = f"{self._leases}/{name}"
         self._renewed = 0.0
         self.problem: str | None = "the Lease has not been read yet"
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="lease", daemon=True).start()
 
     async def acquire(self) -> None:
+        await self._aside(self._acquire())
+
+    def keep(self, on_loss: Callable[[Exception], None]) -> None:
+        """Renews until the release. `on_loss` is called from the Lease's thread."""
+
+        async def keep() -> None:
+            try:
+                await self._keep()
+            except Exception as error:
+                on_loss(error)
+
+        self._keeping = asyncio.run_coroutine_threadsafe(keep(), self._loop)
+
+    async def release(self) -> None:
+        self._keeping.cancel()
+        await self._aside(self._release())
+
+    async def aclose(self) -> None:
+        await self._aside(self._api.aclose())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _aside(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Future[_Result]:
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def _acquire(self) -> None:
         """Expiry is timed on our own clock, from when we saw the Lease last change."""
         version, changed = None, time.monotonic()
         while True:
@@ -50,8 +85,7 @@ class Lease:
                     _log.warning("%s", self.problem)
             await asyncio.sleep(_RETRY_SECONDS / 2)
 
-    async def keep(self) -> None:
-        """Renews until cancelled, or raises LeaseLost."""
+    async def _keep(self) -> None:
         while True:
             try:
                 async with asyncio.timeout(
@@ -61,7 +95,7 @@ class Lease:
             except TimeoutError:
                 raise LeaseLost("the Lease could not be renewed in time") from None
 
-    async def release(self) -> None:
+    async def _release(self) -> None:
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(_RETRY_SECONDS):
                 stored = await self._api.get(self._path)
