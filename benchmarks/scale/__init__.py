@@ -9,7 +9,7 @@ MEASURES = ("first_step", "creation", "many", "soak", "size", "crowd")
 def main(*names: str) -> None:
     # Not at the top: the operator under measure is started through this package.
     from benchmarks.restarts import own_namespace
-    from benchmarks.scale import first_step, table
+    from benchmarks.scale import first_step, limits, table
     from tests.testcluster import machine
     from tests.testcluster.layout import ROOT, RUN
 
@@ -17,11 +17,12 @@ def main(*names: str) -> None:
         print(f"Skipped: {obstacle}.")
         return
     simulated = list(names or MEASURES)
-    with own_namespace() as namespace:
+    with own_namespace() as namespace, limits.capped():
         table.head()
         if "first_step" in simulated:
             simulated.remove("first_step")
             first_step.measure(namespace)
         if simulated:
             command = [RUN, sys.executable, "-m", f"{__name__}.simulated", *simulated]
-            subprocess.run(command, cwd=ROOT, check=True)
+            if code := subprocess.run(command, cwd=ROOT, check=False).returncode:
+                sys.exit(code)

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Coroutine
 
+from benchmarks.scale import limits
 from benchmarks.scale.client import Client, each, until
 from benchmarks.scale.kubelets import add_nodes
 from benchmarks.scale.process import running_operator
@@ -16,7 +17,7 @@ from spmdjob.api.shape import HostId
 from spmdjob.gang import manifests
 from spmdjob.gang.scheduling import Site
 
-HUGE = 10_000
+HUGE = limits.hosts(10_000)
 UNRELATED = 1000
 
 

@@ -4,14 +4,16 @@ import asyncio
 import statistics
 from dataclasses import dataclass
 
+from benchmarks.scale import limits
 from benchmarks.scale.client import Client
-from benchmarks.scale.kubelets import add_nodes
+from benchmarks.scale.kubelets import HOSTS_PER_SLICE, add_nodes
 from benchmarks.scale.process import Writes, running_operator
 from benchmarks.scale.scene import Scene, new_scene
 from benchmarks.scale.table import row
 from benchmarks.scale.transport import bare_transport
 
-SMALL, LARGE = 400, 4096
+LARGE = limits.hosts(4096)
+SMALL = LARGE // 10 // HOSTS_PER_SLICE * HOSTS_PER_SLICE
 RUNS = 7
 MINUTE = 60
 # For the reports of the first step to be taken in.

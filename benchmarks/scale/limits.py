@@ -1,0 +1,93 @@
+"""Keeps a run from taking the machine down.
+
+The whole test cluster, the operator and the simulated hosts share one memory cap, which the kernel
+enforces. The run stops by itself before it gets there, and after a fixed time.
+"""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tests.testcluster import cgroups
+
+_GB = 10**9
+_STOP_AT_SHARE = 0.9
+_SPARE_BYTES = _GB
+_LONGEST_SECONDS = 3600
+_LOOK_SECONDS = 0.5
+
+
+class Stopped(Exception):
+    pass
+
+
+def _setting(name: str, default: float, least: float) -> float:
+    given = os.environ.get(name, str(default))
+    with contextlib.suppress(ValueError):
+        if least <= float(given) < float("inf"):
+            return float(given)
+    raise SystemExit(f"{name} must be a number of {least:g} or more, not {given!r}")
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def _machine_bytes(kind: str) -> int:
+    return _figures(Path("/proc/meminfo"))[f"{kind}:"] * 1024
+
+
+def cap_bytes() -> int:
+    half = _machine_bytes("MemTotal") / 2 / _GB
+    return int(_setting("SCALE_MEMORY_GB", min(half, 10), 1) * _GB)
+
+
+def hosts(wanted: int) -> int:
+    """Or fewer, in whole slices, on a machine that cannot hold so many."""
+    return min(wanted, int(_setting("SCALE_HOSTS", wanted, 160)) // 16 * 16)
+
+
+def _file(version_2: str, version_1: str) -> Path:
+    path = cgroups.memory_folder() / version_2
+    return path if path.exists() else path.with_name(version_1)
+
+
+def used_bytes() -> int:
+    """Less the files that are cached, which the kernel can drop."""
+    stat = _figures(cgroups.memory_folder() / "memory.stat")
+    cached = sum(stat.get(f"total_{kind}", stat[kind]) for kind in ("active_file", "inactive_file"))
+    return int(_file("memory.current", "memory.usage_in_bytes").read_text()) - cached
+
+
+@contextlib.contextmanager
+def capped() -> Iterator[None]:
+    cap, used, limit = cap_bytes(), used_bytes(), _file("memory.max", "memory.limit_in_bytes")
+    if used > _STOP_AT_SHARE * cap:
+        raise SystemExit(f"the idle cluster takes {used / _GB:.1f} GB; raise SCALE_MEMORY_GB")
+    before = limit.read_text()
+    limit.write_text(str(cap))
+    try:
+        yield
+    finally:
+        limit.write_text(before)
+
+
+class Guard:
+    def __init__(self) -> None:
+        self.peak_bytes = 0
+
+    async def watch(self) -> None:
+        """Until it is cancelled, or raises Stopped."""
+        cap, deadline = cap_bytes(), time.monotonic() + _LONGEST_SECONDS
+        while True:
+            self.peak_bytes = max(self.peak_bytes, used_bytes())
+            if self.peak_bytes > _STOP_AT_SHARE * cap:
+                raise Stopped(f"it took {self.peak_bytes / _GB:.1f} GB of its {cap / _GB:.1f} GB")
+            if _machine_bytes("MemAvailable") < _SPARE_BYTES:
+                raise Stopped(f"the machine has less than {_SPARE_BYTES / _GB:g} GB left")
+            if time.monotonic() > deadline:
+                raise Stopped(f"it has run for {_LONGEST_SECONDS // 60} minutes")
+            await asyncio.sleep(_LOOK_SECONDS)
