@@ -3,13 +3,13 @@
 import subprocess
 import sys
 
-MEASURES = ("first_step", "creation", "many", "soak", "size", "crowd")
+MEASURES = ("orders", "first_step", "creation", "many", "soak", "size", "crowd")
 
 
 def main(*names: str) -> None:
     # Not at the top: the operator under measure is started through this package.
     from benchmarks.restarts import own_namespace
-    from benchmarks.scale import first_step, limits, table
+    from benchmarks.scale import first_step, limits, orders, table
     from tests.testcluster import machine
     from tests.testcluster.layout import ROOT, RUN
 
@@ -19,6 +19,9 @@ def main(*names: str) -> None:
     simulated = list(names or MEASURES)
     with own_namespace() as namespace, limits.capped():
         table.head()
+        if "orders" in simulated:
+            simulated.remove("orders")
+            orders.measure()
         if "first_step" in simulated:
             simulated.remove("first_step")
             first_step.measure(namespace)

@@ -3,7 +3,7 @@
 import asyncio
 import statistics
 import time
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 
 from benchmarks.scale import limits
 from benchmarks.scale.client import Client, each, until
@@ -12,13 +12,18 @@ from benchmarks.scale.process import running_operator
 from benchmarks.scale.scene import Scene, job_manifest, new_scene
 from benchmarks.scale.size import bare_restarts, restarts
 from benchmarks.scale.table import row
+from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
+from spmdjob.api.status import parse_time
 from spmdjob.gang import manifests
 from spmdjob.gang.scheduling import Site
+from tests.testcluster.lifecycle import OPERATOR_NAMESPACE
 
 HUGE = limits.hosts(10_000)
 UNRELATED = 1000
+_ALONE_SECONDS, _PAUSE_SECONDS = 30, 2
+_LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{OPERATOR_NAMESPACE}/leases"
 
 
 async def measure(client: Client) -> None:
@@ -33,16 +38,21 @@ async def measure(client: Client) -> None:
             row(f"{what}: CPU", 1000 * used, "ms", 1000 * resting, "as long at rest", "1")
             row(f"{what}: memory", after, "MB", idle, "before", "1")
 
+            renewals = await client.watch(_LEASES)
+            gaps: list[float] = []
+            timing = asyncio.create_task(_time_renewals(renewals, gaps))
             await scene.start("small", 2)
             await scene.train("small")
-            alone = await _restarts_during(scene, asyncio.sleep(3))
+            alone = await _restarts_during(
+                scene, asyncio.sleep(_ALONE_SECONDS), pause=_PAUSE_SECONDS
+            )
             busy = await _restarts_during(scene, _create_unrelated(scene, "second"))
             began = time.monotonic()
-            beside = await _restarts_during(scene, scene.start("huge", HUGE), pause=2)
+            beside = await _restarts_during(scene, scene.start("huge", HUGE), pause=_PAUSE_SECONDS)
             what = f"Restart 2 hosts while {HUGE:,} are created and started"
             usual, loop = statistics.median(beside), "while a bare loop creates pods"
-            row(what, usual, "s", statistics.median(busy), loop, "not held up")
-            row("The same", usual, "s", statistics.median(alone), "alone")
+            row(what, usual, "s", statistics.median(busy), loop)
+            row("The same", usual, "s", statistics.median(alone), "alone", "2")
             took = scene.gangs["huge"].ordered_at - began
             row(
                 f"The slowest of those {len(beside)}",
@@ -53,9 +63,18 @@ async def measure(client: Client) -> None:
             )
 
             await scene.train("huge")
+            later = await _restarts_during(
+                scene, asyncio.sleep(_ALONE_SECONDS), pause=_PAUSE_SECONDS
+            )
+            what = f"Restart 2 hosts while {HUGE:,} train"
+            row(what, statistics.median(later), "s", statistics.median(alone), "alone", "2")
             restart, _ = await restarts(scene, "huge", 3)
             peak, nodes = operator.megabytes(peak=True), f"idle, with {HUGE:,} nodes"
             row(f"Peak memory at {HUGE:,} pods", peak, "MB", idle, nodes, "200 MB")
+            await restarts(scene, "huge", 1, storm=True)
+            timing.cancel()
+            what = "The longest gap between renewals of the Lease, in all that"
+            row(what, max(gaps), "s", min(gaps), "the shortest", "10 s")
         takeover = await _take_over(scene)
         bare, _ = await bare_restarts(scene, "huge", 3)
         row(f"Restart {HUGE:,} hosts", restart, "s", bare, "the bare transport")
@@ -78,6 +97,14 @@ async def _restarts_during(scene: Scene, work: Coroutine, pause: float = 0.25) -
         await scene.train("small")
     await task
     return seconds
+
+
+async def _time_renewals(events: AsyncIterator[Json], gaps: list[float]) -> None:
+    last = None
+    async for event in events:
+        renewed = parse_time(event["object"]["spec"]["renewTime"])
+        gaps += [renewed - last] if last else []
+        last = renewed
 
 
 async def _take_over(scene: Scene) -> float:

@@ -8,7 +8,7 @@ from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.api_server import Api, ApiError, core_path
-from spmdjob.cluster.batches import for_each
+from spmdjob.cluster.batches import Batches
 from spmdjob.gang import manifests, names
 from spmdjob.gang.scheduling import Site
 from spmdjob.gang.template import TemplateError, overlay
@@ -25,8 +25,8 @@ class _Refused(Exception):
 
 
 class Creator:
-    def __init__(self, api: Api, site: Site, secret: str) -> None:
-        self._api, self._site, self._secret = api, site, secret
+    def __init__(self, api: Api, batches: Batches, site: Site, secret: str) -> None:
+        self._api, self._batches, self._site, self._secret = api, batches, site, secret
         self._ensured: set[tuple[int, int | None]] = set()
         self._awaited: dict[HostId, float] = {}
         self._retry_at = 0.0
@@ -63,8 +63,8 @@ class Creator:
         try:
             await self._ensure(job, None)
             slices = sorted({host.slice for host in hosts})
-            await for_each(slices, functools.partial(self._ensure, job))
-            await for_each(hosts, create_pod)
+            await self._batches.for_each(slices, functools.partial(self._ensure, job))
+            await self._batches.for_each(hosts, create_pod)
         except _Refused as refused:
             self.refusal, self._retry_at = refused.refusal, time.monotonic() + _RETRY_SECONDS
         else:

@@ -3,7 +3,7 @@
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api_server import Api, ApiError, core_path
-from spmdjob.cluster.batches import for_each
+from spmdjob.cluster.batches import Batches
 from spmdjob.gang import names, scheduling
 from spmdjob.gang.actions import Actions
 from spmdjob.gang.pod_status import EXPIRED_DEADLINE
@@ -16,7 +16,9 @@ _UNGATE = {"spec": {"schedulingGates": [{"name": names.POOL_GATE, "$patch": "del
 _EXPIRE = {"spec": {"activeDeadlineSeconds": EXPIRED_DEADLINE}}
 
 
-async def change_pods(api: Api, job: SPMDJob, site: Site, actions: Actions) -> None:
+async def change_pods(
+    api: Api, batches: Batches, job: SPMDJob, site: Site, actions: Actions
+) -> None:
     def delete(pod: Pod, **options: int) -> tuple[str, Pod, Json]:
         return "DELETE", pod, {"preconditions": {"uid": pod.uid}, **options}
 
@@ -42,4 +44,4 @@ async def change_pods(api: Api, job: SPMDJob, site: Site, actions: Actions) -> N
             for pod in actions.release
         ),
     ]
-    await for_each(changes, send)
+    await batches.for_each(changes, send)
