@@ -1,4 +1,4 @@
-"""The `run` orders of the largest single slice after every pod was replaced, against a small one."""
+"""The `run` orders of a slice of 2,240 hosts whose pods were all replaced, against a small one."""
 
 import time
 

@@ -15,7 +15,7 @@ from tests.unit.test_throttling import busy, context
 
 @pytest.mark.parametrize(
     ("round_trip", "work", "sizes"),
-    [(0.03, 0.001, [16]), (0.01, 0.002, range(7, 11)), (0, 0.005, range(2, 6))],
+    [(0.03, 0.001, [16]), (0.01, 0.002, range(6, 9)), (0, 0.005, range(1, 4))],
     ids=["far", "near", "short of cores"],
 )
 def test_a_batch_grows_until_the_server_answers_half_as_fast(round_trip, work, sizes):
@@ -48,7 +48,7 @@ def test_jobs_that_keep_failing_cannot_starve_a_start(failing, most):
     assert 0 < held <= most * 1.05
 
 
-@pytest.mark.parametrize(("phase", "first"), [(Phase.RUNNING, 2), (Phase.PENDING, 16)])
+@pytest.mark.parametrize(("phase", "first"), [(Phase.RUNNING, 1), (Phase.PENDING, 16)])
 def test_a_batch_starts_small_beside_a_job_that_trains_and_stops_at_an_error(phase, first):
     jobs, begun = Traffic(), []
     jobs.note("small", phase, 0)

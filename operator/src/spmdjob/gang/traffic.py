@@ -11,7 +11,7 @@ from spmdjob.api.status import Phase
 
 # Enough to keep an API server busy, and few enough to leave connections for the other jobs.
 MOST_AT_A_TIME = 16
-FEWEST_AT_A_TIME = 2
+FEWEST_AT_A_TIME = 1
 # A request that takes this many times as long as the batch's quickest has stood in a queue.
 _QUEUED = 2
 _STEP = 0.5
