@@ -37,6 +37,7 @@ def read_slowly():
     while True: time.sleep(1)
 if (host, attempt) == (2, 0): read_slowly()"""
 BAR = """
+print("first")
 for percent in (10, 55):
     print(f"\\r{percent}%", end="")
     while not os.path.exists(str(percent)): time.sleep(0.05)
@@ -201,7 +202,7 @@ def test_a_progress_bar_is_seen_as_it_moves_and_stands_once_afterwards(spmdjob, 
             return text.encode() in drawn
 
         eventually(lambda: shows(" 10%"))
-        assert spmdjob("logs", "job").out == "job-0-0 | 10%\n"
+        assert spmdjob("logs", "job").out == "job-0-0 | first\njob-0-0 | 10%\n"
         (namespace.folder / "10").touch()
         eventually(lambda: shows(" 55%"))
         (namespace.folder / "55").touch()
@@ -210,7 +211,9 @@ def test_a_progress_bar_is_seen_as_it_moves_and_stands_once_afterwards(spmdjob, 
     # Each state is written after the one before has been erased.
     assert re.search(rb"10%\r\n\r\x1b\[1A\x1b\[J[^\n]* 55%\r\n\r\x1b\[1A\x1b\[J", drawn)
     assert piped.ends(0).out.endswith("job-0-0 | 100%\njob-0-0 | done\n")
-    assert spmdjob("logs", "job").out == "job-0-0 | 100%\njob-0-0 | done\n"
+    assert lines_of(spmdjob("logs", "job", "--tail=3", "--json")) == {
+        "job-0-0": ["first", "\r55%\r100%", "done"]
+    }
 
 
 def test_a_pipeline_runs_jobs_side_by_side_from_python(spmdjob, namespace):

@@ -134,8 +134,11 @@ class Output:
 
     def _write(self, destination: int, chunk: bytes) -> None:
         with self._writing[destination]:
-            redraws = self._redraws.get(destination)
-            _write_all(destination, redraws.passing(chunk, time.monotonic()) if redraws else chunk)
+            if redraws := self._redraws.get(destination):
+                chunk = redraws.passing(chunk, time.monotonic())
+                if self._whole_lines:  # So it ends a drawing, and `_lines` may not return for long.
+                    chunk += redraws.breaking(time.monotonic())
+            _write_all(destination, chunk)
 
     def _record(self, source: int, chunk: bytes) -> None:
         with self._lock:

@@ -29,6 +29,7 @@ _RETRY_SECONDS = 1
 # How long after a job has ended its pods' last lines are waited for.
 _LAST_LINES_SECONDS = 10
 _BATCHES_HELD = 64
+_TAIL_GROWTH = 16
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,7 @@ class Logs:
         self._pods = await read_pods(self._connection, self._job, self._hosts)
         seats, unread = asyncio.Semaphore(_AT_A_TIME), dict[HostId, ApiError]()
 
-        async def read(pod: Pod) -> list[LogLine]:
-            # Which attempt a line is of shows only from the start of the log.
-            tail = self._wanted.tail if self._wanted.attempt is None else None
+        async def read(pod: Pod, tail: int | None) -> list[LogLine]:
             log = self._logs[pod.uid] = PodLog(self._job, pod, tail)
             found = []
             async with seats:
@@ -96,9 +95,14 @@ class Logs:
                     if error.status == 403:
                         raise Refused(str(error)) from None
                     unread[pod.id] = error
-            return self._choose(log, found) if found else []
+            chosen = self._choose(log, found) if found else []
+            if tail and len(found) >= tail and len(chosen) < (self._wanted.tail or 0):
+                return await read(pod, _TAIL_GROWTH * tail)  # Old states of a bar took their place.
+            return chosen
 
-        each = await asyncio.gather(*(read(pod) for pod in self._pods.values() if _has_log(pod)))
+        # Which attempt a line is of shows only from the start of the log.
+        tail = self._wanted.tail if self._wanted.attempt is None else None
+        each = await asyncio.gather(*(read(p, tail) for p in self._pods.values() if _has_log(p)))
         if unread:
             hosts = name_hosts(self._job.name, unread)
             self._connection.remark(f"cannot read the output of {hosts}: {unread[min(unread)]}")
