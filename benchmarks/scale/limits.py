@@ -1,7 +1,7 @@
 """Keeps a run from taking the machine down.
 
 The whole test cluster, the operator and the simulated hosts share one memory cap, which the kernel
-enforces. The run stops by itself before it gets there, and after a fixed time.
+enforces. The measures on simulated hosts stop before they get there, and after a fixed time.
 """
 
 import asyncio

@@ -19,11 +19,11 @@ from tests.unit.test_throttling import busy, context
     ids=["far", "near", "short of cores"],
 )
 def test_a_batch_grows_until_the_server_answers_half_as_fast(round_trip, work, sizes):
-    window = Window()
+    window = Window(100)
     for _ in range(100):
         window.answered(round_trip + work * window.size(in_company=True))
     assert window.size(in_company=True) in sizes
-    assert window.size(in_company=False) == 16
+    assert window.size(in_company=False) == Window(16).size(in_company=True) == 16
 
 
 def test_others_yield_to_a_restart_until_it_is_over():

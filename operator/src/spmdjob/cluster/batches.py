@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
 
 from spmdjob.gang.traffic import Traffic, Window
@@ -20,10 +20,10 @@ class Batches:
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def for_each(
-        self, items: Iterable[_Item], send: Callable[[_Item], Awaitable[None]]
+        self, items: Collection[_Item], send: Callable[[_Item], Awaitable[None]]
     ) -> None:
         """After an error none is begun. It is raised once those under way have ended."""
-        window, answered, under_way = Window(), asyncio.Event(), 0
+        window, answered, under_way = Window(len(items)), asyncio.Event(), 0
         errors: list[Exception] = []
 
         async def send_one(item: _Item) -> None:

@@ -60,21 +60,20 @@ class Creator:
             await self._create(job, functools.reduce(overlay, granted, pod), check_owner=True)
             self._awaited[host] = time.monotonic() + _ARRIVAL_SECONDS
 
+        attempt = job.status.attempt if job.status else 0
         try:
-            await self._ensure(job, None)
-            slices = sorted({host.slice for host in hosts})
-            await self._batches.for_each(slices, functools.partial(self._ensure, job))
+            if (attempt, None) not in self._ensured:
+                await self._ensure(job, attempt, None)
+            slices = sorted({h.slice for h in hosts if (attempt, h.slice) not in self._ensured})
+            await self._batches.for_each(slices, functools.partial(self._ensure, job, attempt))
             await self._batches.for_each(hosts, create_pod)
         except _Refused as refused:
             self.refusal, self._retry_at = refused.refusal, time.monotonic() + _RETRY_SECONDS
         else:
             self.refusal = None
 
-    async def _ensure(self, job: SPMDJob, slice_id: int | None) -> None:
+    async def _ensure(self, job: SPMDJob, attempt: int, slice_id: int | None) -> None:
         """The job's own objects, or a slice's. Once an attempt, in case one has been deleted."""
-        attempt = job.status.attempt if job.status else 0
-        if (attempt, slice_id) in self._ensured:
-            return
         if slice_id is None:
             self._ensured.clear()
             await self._create(job, manifests.service(job), check_owner=True)

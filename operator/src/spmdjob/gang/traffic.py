@@ -23,8 +23,10 @@ class Window:
     """How many of a batch's requests may be under way. A distant server gets many, since it answers
     as fast with more. One that is short of cores gets few."""
 
-    def __init__(self) -> None:
+    def __init__(self, requests: int) -> None:
         self._size, self._quickest = float(FEWEST_AT_A_TIME), math.inf
+        # One round, such as the pods that a restart replaces, builds no lasting queue.
+        self._is_brief = requests <= MOST_AT_A_TIME
 
     def answered(self, seconds: float) -> None:
         self._quickest = min(self._quickest, seconds)
@@ -32,7 +34,7 @@ class Window:
         self._size = min(max(self._size + step, FEWEST_AT_A_TIME), MOST_AT_A_TIME)
 
     def size(self, *, in_company: bool) -> int:
-        return int(self._size) if in_company else MOST_AT_A_TIME
+        return int(self._size) if in_company and not self._is_brief else MOST_AT_A_TIME
 
 
 class Traffic:
