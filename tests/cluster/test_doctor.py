@@ -65,8 +65,10 @@ def test_the_commands_that_it_gives_close_the_gaps(spmdjob, namespace, cluster):
 def test_a_network_that_keeps_the_operator_out_is_a_gap(spmdjob, namespace, cluster):
     with cut_off(cluster, *NODES):
         closed = spmdjob.start("doctor", "--json", "--context=closed")
+        mistyped = spmdjob.start("doctor", "--json", "--no-probe", "--namespace=typo", AS_ADMIN)
         (gap,) = gaps(spmdjob("doctor", "--json", code=3)).values()
     assert "the operator cannot reach" in gap["message"]
     assert "networkPolicy.namespaces" in gap["fix"]
+    assert 'namespaces "typo" not found' in gaps(mistyped.ends(3))["job"]["message"]
     assert results(closed.ends(3)) == [("cluster", "gap")]
     assert cluster.get(namespace.jobs)["items"] == []

@@ -149,6 +149,31 @@ def test_a_quota_is_held_against_the_whole_job(spec, used, words):
     assert (found.result == "gap") == ("needs" in found.message)
 
 
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        ({"type": "Pod"}, "the quota q needs limits.memory on main"),
+        ({"type": "Container", "default": {"memory": "1Gi"}}, "job fits within q"),
+        ({"type": "Container", "default": {"memory": "2Gi"}}, "needs 4.00 GiB of limits.memory"),
+    ],
+)
+def test_a_quota_on_memory_needs_each_container_or_a_limit_range_to_state_it(rule, words):
+    wanted = job(hosts=2)
+    pod = resources.with_defaults(pod_of(wanted), [{"spec": {"limits": [rule]}}])
+    stored = {
+        "metadata": {"name": "q", "namespace": "a"},
+        "spec": {"hard": {"limits.memory": "3Gi"}},
+    }
+    (found,) = quota.quotas([stored], wanted.spec.shape, pod, "job")
+    assert words in found.message
+
+
+def test_a_node_holds_one_pod_of_the_hosts_network():
+    template = {"spec": {"hostNetwork": True, "tolerations": [None]}}
+    found = on_nodes([node(), node(taints=[])], accelerator="cpu", hosts=2, template=template)
+    assert "the nodes that suit it hold 1;" in found.message
+
+
 def test_a_queue_must_exist_and_be_active():
     def queue(active):
         condition = {"type": "Active", "status": active, "message": "it is stopped"}
@@ -158,3 +183,4 @@ def test_a_queue_must_exist_and_be_active():
         quota.local_queue("q", "a", stored) for stored in (None, queue("False"), queue("True"))
     ]
     assert [finding.result for finding in found] == ["gap", "gap", "ok"]
+    assert quota.local_queue("q", "a", queue("True") | {"status": {}}).result == "gap"

@@ -42,7 +42,8 @@ def pools(job: SPMDJob, pod: Json, nodes: Sequence[Json], pool_label: str) -> Fi
         else:
             has = resources.amounts(node["status"]["allocatable"])
             fitting = min(int(has[name] // need) for name, need in requests.items())
-            room[_labels(node).get(pool_label, "")] += fitting
+            # On the host's network, the supervisor's port is the node's.
+            room[_labels(node).get(pool_label, "")] += 1 if pod.get("hostNetwork") else fitting
 
     if shape.multi_host_tpu:
         whole = sorted(pool for pool, fits in room.items() if fits >= shape.hosts_per_slice)
@@ -73,7 +74,7 @@ def _why_unfit(node: Json, pod: Json, requests: Amounts) -> str | None:
     if spec.get("unschedulable"):
         return "is cordoned"
     for taint in spec.get("taints", []):
-        tolerated = any(_tolerates(entry, taint) for entry in pod.get("tolerations") or [])
+        tolerated = any(_tolerates(one, taint) for one in pod.get("tolerations") or [] if one)
         if taint["effect"] != "PreferNoSchedule" and not tolerated:
             return f"has the taint {taint['key']}"
     has = resources.amounts(dict.fromkeys(requests, 0) | status.get("allocatable", {}))

@@ -14,7 +14,8 @@ from spmdjob.gang.manifests import PYTHON
 
 # What decides whether a pod may pull the image, and whether the network lets the operator in.
 _FROM_THE_TEMPLATE = ("serviceAccountName", "imagePullSecrets", "hostNetwork")
-# If the command is killed, the probe still ends, and then goes.
+_MESHES = ("istio.io", "linkerd.io", "consul.hashicorp.com", "kuma.io")
+# If the command is killed once the probe has been resumed, the probe still ends, and then goes.
 _LINGER_SECONDS = 60
 _FIXES = {
     HOSTS_UNREACHABLE: f"Open TCP port {wire.PORT} from the operator's pods to jobs' pods. For a "
@@ -29,6 +30,12 @@ _FIXES = {
 def manifest(like: SPMDJob | None, seconds: float) -> Json:
     template = (like and like.spec.template) or {}
     theirs = template.get("spec") or {}
+    theirs_metadata = template.get("metadata") or {}
+    notes = (theirs_metadata.get("annotations") or {}).items()
+    marks = {
+        "labels": theirs_metadata.get("labels") or {},
+        "annotations": {key: value for key, value in notes if key.split("/")[0].endswith(_MESHES)},
+    }
     size = {"cpu": "100m", "memory": "128Mi"}
     main = {
         "name": "main",
@@ -52,7 +59,7 @@ def manifest(like: SPMDJob | None, seconds: float) -> Json:
         "activeDeadlineSeconds": min(int(seconds), 3600) + _LINGER_SECONDS,
         "ttlSecondsAfterFinished": _LINGER_SECONDS,
         "template": {
-            "metadata": template.get("metadata") or {},
+            "metadata": marks,
             "spec": pod | {"containers": [main], "terminationGracePeriodSeconds": 1},
         },
     }

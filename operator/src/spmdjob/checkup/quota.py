@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
+from spmd.wording import name_some
 from spmdjob.api.base import Json
 from spmdjob.api.shape import Shape
 from spmdjob.checkup import resources
@@ -19,6 +20,7 @@ def quotas(stored: Sequence[Json], shape: Shape, pod: Json, subject: str) -> Ite
     """`pod` is the spec of one of the job's pods, and `subject` what to call the job."""
     limiting = [quota for quota in stored if _covers(quota["spec"], pod)]
     gaps = [gap for quota in limiting for gap in _gaps(quota, _needs(shape, pod), subject)]
+    gaps += [gap for quota in limiting for gap in _unstated(quota, pod)]
     yield from gaps
     if not gaps:
         names = ", ".join(quota["metadata"]["name"] for quota in limiting)
@@ -30,7 +32,7 @@ def _needs(shape: Shape, pod: Json) -> Amounts:
     host_lists = shape.slices if shape.host_lists else 0
     objects = {"pods": shape.hosts, "services": 1, "secrets": 1, "configmaps": host_lists}
     needs = {key: Decimal(n) for name, n in objects.items() for key in (name, f"count/{name}")}
-    for kind in ("requests", "limits"):
+    for kind in resources.KINDS:
         for name, amount in resources.of_pod(pod, kind).items():
             needs[f"{kind}.{name}"] = amount * shape.hosts
             if kind == "requests" and (name in _BARE or name.startswith("hugepages-")):
@@ -53,6 +55,24 @@ def _gaps(quota: Json, needs: Amounts, subject: str) -> Iterator[Finding]:
             yield Finding(
                 "quota", Result.GAP, message + f", with {in_use} in use" * (taken > 0), fix
             )
+
+
+def _unstated(quota: Json, pod: Json) -> Iterator[Finding]:
+    """A quota on CPU or memory refuses a pod in which any container leaves that open."""
+    unstated = []
+    for key in () if pod.get("resources") else quota["spec"].get("hard", {}):
+        kind, _, name = (f"requests.{key}" if key in _BARE else key).partition(".")
+        if kind in resources.KINDS and name in ("cpu", "memory"):
+            containers = [*pod["initContainers"], *pod["containers"]]
+            unstated += [
+                f"{kind}.{name} on {container['name']}"
+                for container in containers
+                if name not in resources.stated(container, kind)
+            ]
+    if unstated:
+        message = f"the quota {quota['metadata']['name']} needs {name_some(unstated)}"
+        fix = "Set them under the container's resources in the template, or in a LimitRange."
+        yield Finding("quota", Result.GAP, message, fix)
 
 
 def _covers(spec: Json, pod: Json) -> bool:
@@ -84,8 +104,10 @@ def local_queue(name: str, namespace: str, stored: Json | None) -> Finding:
         )
         return Finding("quota", Result.GAP, f"{namespace} has no LocalQueue {name}", fix)
     conditions = stored.get("status", {}).get("conditions", [])
-    if off := [c for c in conditions if c["type"] == "Active" and c["status"] != "True"]:
-        message = f"the LocalQueue {name} admits nothing: {off[0].get('message', '')}"
+    active: Json = next((c for c in conditions if c["type"] == "Active"), {})
+    if active.get("status") != "True":
+        why = active.get("message", "Kueue has not looked at it")
+        message = f"the LocalQueue {name} admits nothing: {why}"
         fix = f"Have an administrator look at the ClusterQueue {stored['spec']['clusterQueue']}."
         return Finding("quota", Result.GAP, message, fix)
-    return Finding("quota", Result.OK, f"the LocalQueue {name} exists; Kueue decides its turn")
+    return Finding("quota", Result.OK, f"the LocalQueue {name} is active; Kueue decides its turn")

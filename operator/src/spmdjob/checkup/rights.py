@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from spmdjob.api.base import GROUP, PLURAL
 from spmdjob.checkup.finding import Finding, Result
+from spmdjob.gang.names import digest
 
 
 class Right(NamedTuple):
@@ -54,7 +55,8 @@ def rights(user: str, namespace: str, granted: Collection[Right]) -> Iterator[Fi
 
 
 def _granting(use: _Use, user: str, namespace: str) -> str:
-    role, kubectl = f"spmdjob-{use.role}", ["kubectl", "-n", namespace, "create"]
+    role = f"spmdjob-{use.role}-{digest(user)[:6]}"  # Another user may have been given one.
+    kubectl = ["kubectl", "-n", namespace, "create"]
     verbs = ",".join(dict.fromkeys(right.verb for right in use.rights))
     targets = ",".join(dict.fromkeys(right.target for right in use.rights))
     commands = [

@@ -29,6 +29,7 @@ class Connection:
         self._adopt(login)
         self.namespace = login.namespace
         self.server = login.configuration.host
+        self.outage_seconds = _OUTAGE_SECONDS
         self._has_answered = self._is_down = False
         self._warming_until = self._renewed_at = 0.0
         self._renewing = asyncio.Lock()
@@ -108,10 +109,12 @@ class Connection:
     def _bear(self, error: ApiError, waited: float) -> None:
         """Raises, unless the request is worth sending again."""
         if error.transient or error.status >= 500:
-            if waited > (_OUTAGE_SECONDS if self._has_answered else _FIRST_CONTACT_SECONDS):
+            if waited > (self.outage_seconds if self._has_answered else _FIRST_CONTACT_SECONDS):
                 raise ClusterError(f"cannot reach the cluster at {self.server}: {error}")
             if self._has_answered and not self._is_down:
-                self.remark(f"{error}; trying again for up to {_OUTAGE_SECONDS // 60} minutes")
+                minutes, seconds = divmod(self.outage_seconds, 60)
+                limit = f"{minutes} minutes" if minutes else f"{seconds} s"
+                self.remark(f"{error}; trying again for up to {limit}")
                 self._is_down = True
             self._warming_until = time.monotonic() + _WARM_UP_SECONDS
             return

@@ -11,13 +11,13 @@ from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import FIRST_HOST
 from spmdjob.api.status import Operator, Status
 from spmdjob.api_server import ApiError, core_path
-from spmdjob.checkup import install, pools, probe, quota, rights
+from spmdjob.checkup import install, pools, probe, quota, resources, rights
 from spmdjob.checkup.finding import Finding, Result, forbidden
 from spmdjob.checkup.rights import Right
 from spmdjob.client import jobs
 from spmdjob.client.connection import Connection, Refused
 from spmdjob.client.jobs import Ref
-from spmdjob.errors import ClusterError, Invalid, SPMDJobError
+from spmdjob.errors import ClusterError, Invalid, NotFound, SPMDJobError
 from spmdjob.gang import manifests, queueing
 from spmdjob.gang.scheduling import Site
 from spmdjob.manifest.loading import load_job
@@ -25,6 +25,9 @@ from spmdjob.manifest.loading import load_job
 # Long enough for a standby to take over from an operator that has just died.
 _OPERATOR_SECONDS = 20
 _REMOVAL_SECONDS = 5
+_MEND = "Mend what that names, or choose another namespace with -n."
+# A server that keeps failing, as it does behind a broken webhook, is a finding.
+_OUTAGE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,18 @@ class Examination:
     # How long the probe may take. None makes no probe.
     probe_seconds: float | None
 
+    @property
+    def _subject(self) -> str:
+        return self.job.name if self.job else "a job of one small pod"
+
     async def run(self, tell: Callable[[Finding], None]) -> None:
+        self.connection.outage_seconds = _OUTAGE_SECONDS
         try:
             async with contextlib.aclosing(self._findings()) as findings:
                 async for finding in findings:
                     tell(finding)
+        except NotFound as error:
+            tell(Finding("network", Result.GAP, f"the test job {error}", "Run this command again."))
         except (ClusterError, ApiError) as error:
             fix = "Check the context and your login:\n  kubectl cluster-info"
             tell(Finding("cluster", Result.GAP, str(error), fix))
@@ -53,10 +63,11 @@ class Examination:
         for finding in rights.rights(user, self.namespace, granted):
             yield finding
         can_submit = installed is not None and granted.issuperset(rights.FOR_JOBS)
-        if self.job and can_submit:
-            yield await self._try_the_job(self.job)
-
         stand_in = load_job(probe.manifest(self.job, self.probe_seconds or 0), is_stored=True)
+        if can_submit:
+            yield (tried := await self._try_the_job(self.job or stand_in))
+            can_submit = self.job is not None or tried.result is Result.OK
+
         async with contextlib.AsyncExitStack() as stack:
             made, operator = None, None
             if self.probe_seconds is None or not can_submit:
@@ -65,9 +76,10 @@ class Examination:
             else:
                 try:
                     made = await stack.enter_async_context(self._submitted(stand_in))
-                except (Invalid, Refused) as error:
-                    fix = "Mend what that names, or choose another namespace with -n."
-                    yield Finding("operator", Result.GAP, f"no test job can be made: {error}", fix)
+                except SPMDJobError as error:
+                    yield Finding(
+                        "operator", Result.GAP, f"no test job can be made: {error}", _MEND
+                    )
             if made:
                 seconds = min(_OPERATOR_SECONDS, self.probe_seconds or 0)
                 status = await self._follow(made, seconds, until=bool)
@@ -101,9 +113,9 @@ class Examination:
     async def _try_the_job(self, job: SPMDJob) -> Finding:
         try:
             await jobs.rehearse(self.connection, Ref(self.namespace, job.name), job)
-        except (Invalid, Refused) as error:
-            return Finding("job", Result.GAP, str(error), "Mend what that names.")
-        return Finding("job", Result.OK, f"the cluster would take {job.name}")
+        except SPMDJobError as error:
+            return Finding("job", Result.GAP, str(error), _MEND)
+        return Finding("job", Result.OK, f"the cluster would take {self._subject}")
 
     async def _room(
         self, stand_in: SPMDJob, operator: Operator | None, may_try_a_pod: bool
@@ -129,8 +141,13 @@ class Examination:
         except Refused:
             yield forbidden("quota", "list resourcequotas")
         else:
-            subject = job.name if self.job else "a job of one small pod"
-            for finding in quota.quotas(stored, job.spec.shape, pod["spec"], subject):
+            ranges: list[Json] = []
+            with contextlib.suppress(Refused):
+                ranges, _ = await self.connection.read_all(
+                    core_path(self.namespace, "limitranges"), {}
+                )
+            admitted = resources.with_defaults(pod["spec"], ranges)
+            for finding in quota.quotas(stored, job.spec.shape, admitted, self._subject):
                 yield finding
         if queue := queueing.queue_name(job):
             path = f"/apis/{queueing.API_VERSION}/namespaces/{self.namespace}/localqueues/{queue}"
@@ -143,12 +160,14 @@ class Examination:
         """With the pod as admission would leave it, such as with a LimitRange's defaults."""
         metadata = {key: pod["metadata"][key] for key in ("labels", "annotations")}
         body = pod | {"metadata": metadata | {"generateName": pod["metadata"]["name"]}}
+        path, query = core_path(self.namespace, "pods"), {"fieldValidation": "Strict"}
         try:
-            path = core_path(self.namespace, "pods")
-            pod = await self.connection.request(
-                "POST", path, body, dryRun="All", fieldValidation="Strict"
+            pod = await self.connection.api.request(
+                "POST", path, body, query=query | {"dryRun": "All"}
             )
-        except (ApiError, Refused) as error:
+        except ApiError as error:
+            if error.transient:
+                raise
             fix = "Change the manifest's template, or the namespace's rule, as that says."
             return Finding("pod", Result.GAP, f"its pods would be refused: {error}", fix), pod
         return Finding("pod", Result.OK, "the cluster would take its pods"), pod
@@ -167,7 +186,10 @@ class Examination:
                 self.connection.remark(f"the test job may be left; to remove it: {command}")
 
     async def _run_the_probe(self, job: SPMDJob, image: str, seconds: float) -> Finding:
-        await jobs.patch(self.connection, job, {"image": image, "suspend": False})
+        try:
+            await jobs.patch(self.connection, job, {"image": image, "suspend": False})
+        except (Invalid, Refused) as error:
+            return Finding("network", Result.GAP, f"the test job cannot start: {error}", _MEND)
         status = await self._follow(job, seconds, until=probe.verdict) or Status()
         return probe.verdict(status) or probe.overdue(status, seconds)
 

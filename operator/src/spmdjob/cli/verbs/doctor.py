@@ -1,6 +1,7 @@
 """`spmdjob doctor`."""
 
 import dataclasses
+import signal
 
 from spmdjob.api.job import SPMDJob
 from spmdjob.checkup.finding import Finding, Result
@@ -21,6 +22,8 @@ def examine(where: Where, job: SPMDJob | None, probe_seconds: float | None, as_j
                 console.show(finding_lines(finding))
 
     treat_sigterm_as_ctrl_c()
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)  # To remove the test job.
     with connect(where) as client:
         client.examine(job, probe_seconds, tell)
     with console.even_if_unread():
