@@ -1,7 +1,12 @@
 """A job that cannot start says why, and holds up no other."""
 
+import json
+
+from spmdjob.api.status import parse_time
+from spmdjob.gang.traffic import MOST_AT_A_TIME
 from tests.jobs import env, eventually, script
 from tests.testcluster import images
+from tests.testcluster.control_plane import AUDIT_LOG
 
 
 def test_jobs_that_cannot_start_say_why_while_a_good_one_succeeds(namespace):
@@ -60,6 +65,37 @@ def test_no_process_starts_until_the_last_host_is_admitted(cluster, namespace):
     cluster.send("DELETE", f"{quotas}/few")
     job.reaches("Succeeded")
     assert sorted(path.name for path in namespace.folder.iterdir()) == ["ran0", "ran1"]
+
+
+def test_a_throttling_api_server_is_given_its_pause_and_only_delays_a_job(cluster, namespace):
+    flow, named = "/apis/flowcontrol.apiserver.k8s.io/v1", {"metadata": {"name": namespace.name}}
+    no_seats = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0}
+    level = {"type": "Limited", "limited": no_seats | {"limitResponse": {"type": "Reject"}}}
+    pods = {"verbs": ["create"], "apiGroups": [""], "resources": ["pods"]}
+    everyone = {"kind": "Group", "group": {"name": "system:authenticated"}}
+    rule = {"subjects": [everyone], "resourceRules": [pods | {"namespaces": [namespace.name]}]}
+    schema = {"priorityLevelConfiguration": {"name": namespace.name}, "matchingPrecedence": 50}
+    cluster.send("POST", f"{flow}/prioritylevelconfigurations", named | {"spec": level})
+    cluster.send("POST", f"{flow}/flowschemas", named | {"spec": schema | {"rules": [rule]}})
+    path = f"{flow}/flowschemas/{namespace.name}"
+    eventually(lambda: cluster.get(path)["status"].get("conditions"))
+
+    def refusals():
+        lines = AUDIT_LOG.read_text().split("\n")[:-1]
+        ours = [json.loads(line) for line in lines if f"{namespace.core}/pods" in line]
+        refused = (entry for entry in ours if entry["responseStatus"]["code"] == 429)
+        return [parse_time(entry["requestReceivedTimestamp"]) for entry in refused]
+
+    # The server still takes one request at a time. The gates keep the pods from costing anything.
+    job = namespace.submit(hosts=100, template={"spec": {"schedulingGates": [{"name": "test"}]}})
+    job.until(lambda: len(refusals()) > 2 * MOST_AT_A_TIME)
+    cluster.send("DELETE", path)
+    cluster.send("DELETE", f"{flow}/prioritylevelconfigurations/{namespace.name}")
+    job.until(lambda: len(job.pods()) == 100)
+    assert (job.status["phase"], job.status["attempt"]) == ("Pending", 0)
+    # Each request that is refused keeps its place for the second that the server asks.
+    times = sorted(refusals())
+    assert min(b - a for a, b in zip(times, times[MOST_AT_A_TIME:], strict=False)) >= 1
 
 
 def test_someone_elses_service_is_named_and_left_alone(cluster, namespace):
