@@ -35,6 +35,15 @@ def test_a_bar_gives_a_line_a_second_and_its_last_state_stays(form, line_end):
     ]
 
 
+def test_a_bar_below_another_moves_too_and_the_cursor_stays_ours():
+    inner = [f"\n\rbatch {number}\x1b[A" for number in range(30)]
+    lines = logged(["\repoch 0", *inner, "\repoch 1\n"], gap=0.1)
+    assert {drawn(line.text) for line in lines if line.unfinished} == {
+        f"batch {number}" for number in range(29)
+    }
+    assert [drawn(x.text) for x in Bars(in_place=True).sift(lines)] == ["epoch 0", "epoch 1"]
+
+
 def test_output_with_no_bar_is_not_touched():
     lines = logged(["loading", "...", "done\r\n", "a\n\nb\n"], gap=5)
     assert [line.text for line in lines] == ["loading...done", "a", "", "b"]

@@ -10,6 +10,7 @@ import signal
 
 import pytest
 
+from spmdjob.cli.views import bars
 from spmdjob.client import AlreadyExists, NotFound, Phase
 from tests.cluster.client import Job
 from tests.cluster.obedient import OBEDIENT, finished, running
@@ -37,11 +38,13 @@ def read_slowly():
     while True: time.sleep(1)
 if (host, attempt) == (2, 0): read_slowly()"""
 BAR = """
+if attempt: print("done"); sys.exit()
 print("first")
 for percent in (10, 55):
     print(f"\\r{percent}%", end="")
     while not os.path.exists(str(percent)): time.sleep(0.05)
-print("\\r100%\\ndone")
+print("\\r100%", end="")
+sys.exit(1)
 """
 
 
@@ -209,11 +212,10 @@ def test_a_progress_bar_is_seen_as_it_moves_and_stands_once_afterwards(spmdjob, 
         following.ends(0)
         assert shows("done")
     # Each state is written after the one before has been erased.
-    assert re.search(rb"10%\r\n\r\x1b\[1A\x1b\[J[^\n]* 55%\r\n\r\x1b\[1A\x1b\[J", drawn)
-    assert piped.ends(0).out.endswith("job-0-0 | 100%\njob-0-0 | done\n")
-    assert lines_of(spmdjob("logs", "job", "--tail=3", "--json")) == {
-        "job-0-0": ["first", "\r55%\r100%", "done"]
-    }
+    assert re.search(rb"10%\r\n\x1b\[1A\r\x1b\[2K[^\n]* 55%\r\n\x1b\[1A\r\x1b\[2K", drawn)
+    assert {"job-0-0 | 100%", "job-0-0 | done"} < set(piped.ends(0).out.splitlines())
+    (last,) = lines_of(spmdjob("logs", "job", "--tail=4", "--json")).values()
+    assert sorted(map(bars.drawn, last)) == ["100%", "done", "first", "spmdjob: attempt 1 starts"]
 
 
 def test_a_pipeline_runs_jobs_side_by_side_from_python(spmdjob, namespace):

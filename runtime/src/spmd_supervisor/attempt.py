@@ -202,7 +202,9 @@ class Attempt:
         if not self._launch.local:
             with contextlib.suppress(OSError):
                 os.unlink(_LIBTPU_LOCK)
-        await self._output.drain(_DRAIN_SECONDS)
+        if await self._output.drain(_DRAIN_SECONDS):
+            self._output.end_lines()
+            await self._output.drain(_DRAIN_SECONDS)
         self.look()
         for child in self._children:
             child.explain_with(self._output.tail(wire.MAX_DETAIL))

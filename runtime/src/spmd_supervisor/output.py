@@ -1,4 +1,4 @@
-"""Passes the command's output through, and keeps the end of it. Only `redraws.py` adds to it.
+"""Passes the command's output through, and keeps the end of it. It adds only the ends of lines.
 
 Threads do the copying, so a log reader that stops reading holds up the command, as it would with no
 supervisor, and never the supervisor's control. The pipes outlast every attempt and are never read
@@ -45,13 +45,21 @@ class Output:
         self.streams = [
             (self._pipe_to(1, record=True), self._pipe_to(2, record=True)) for _ in range(processes)
         ]
-        self._remarks = self._pipe_to(2, record=False)
-        os.set_blocking(self._remarks, False)
+        self._own = {to: self._pipe_to(to, record=False) for to in {2, *self._redraws}}
+        for sink in self._own.values():
+            os.set_blocking(sink, False)
 
     def remark(self, text: str) -> None:
         """A line of the supervisor's own. It is dropped if nobody is reading."""
         with contextlib.suppress(BlockingIOError):
-            os.write(self._remarks, f"spmdjob: {text}\n".encode(errors="replace"))
+            os.write(self._own[2], f"spmdjob: {text}\n".encode(errors="replace"))
+
+    def end_lines(self) -> None:
+        """In a container's log, the next attempt's output would join a line that was left open."""
+        for destination, redraws in self._redraws.items():
+            if redraws.is_mid_line:
+                with contextlib.suppress(BlockingIOError):
+                    os.write(self._own[destination], b"\n")
 
     def forget(self) -> None:
         with self._lock:

@@ -23,6 +23,10 @@ class Redraws:
         self._broken_off = False
         self._next_break = 0.0
 
+    @property
+    def is_mid_line(self) -> bool:
+        return bool(self._drawn)
+
     def passing(self, chunk: bytes, now: float) -> bytes:
         """What to write for this chunk."""
         written = b"\r" + self._drawn.lstrip(b"\r") + chunk if self._broken_off else chunk

@@ -22,7 +22,8 @@ class _Footer:
     rows: str = ""
 
     def erasing(self) -> str:
-        return f"\r\x1b[{height}A\x1b[J" if (height := self.rows.count("\n")) else ""
+        # A row at a time: tmux takes "erase below" on the top row as a page for its history.
+        return "\x1b[1A\r\x1b[2K" * self.rows.count("\n")
 
 
 _footer = _Footer()

@@ -16,6 +16,7 @@ from spmdjob.gang.world import Pod
 # The supervisor writes this before each attempt but the first.
 _MARK = re.compile(r"spmdjob: attempt (\d{1,10}) starts$")
 _BROKEN_OFF = redraws.BREAK.decode().removesuffix("\n")
+_UP = "\x1b[A"
 _LONGEST_LINE = 1024 * 1024
 # A request can start only at a whole second, and the two streams' stamps are not quite in order.
 _OVERLAP_SECONDS = 1
@@ -75,6 +76,10 @@ class PodLog:
             self.attempt = mark
         unfinished = text.endswith(_BROKEN_OFF)
         text = text.removesuffix(_BROKEN_OFF if unfinished else "\r")
+        if text.startswith("\r") and _UP in text:
+            # A bar below another, as tqdm nests them: the cursor goes back up after each state.
+            unfinished |= text.rstrip("\r").endswith(_UP)
+            text = text.replace(_UP, "")
         return self.attempt, LogLine((self.pod.id,), text, time, unfinished)
 
 

@@ -7,7 +7,7 @@ from spmdjob.client import LogLine
 
 # Where lines cannot be redrawn, a bar is shown after a tenth of its age, so that a long one does
 # not fill a pipeline's log.
-_AGE_SHARE, _LONGEST_GAP_SECONDS = 0.1, 60
+_AGE_SHARE, _SHORTEST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 0.1, 0.9, 60
 
 
 def drawn(text: str) -> str:
@@ -46,6 +46,8 @@ class Bars:
         began, due = self._pace.get(line.hosts[0], (line.time, line.time))
         if self._in_place or line.time < due:
             return False
-        gap = min(_AGE_SHARE * (line.time - began), _LONGEST_GAP_SECONDS)
+        gap = min(
+            max(_AGE_SHARE * (line.time - began), _SHORTEST_GAP_SECONDS), _LONGEST_GAP_SECONDS
+        )
         self._pace |= dict.fromkeys(line.hosts, (began, line.time + gap))
         return True
