@@ -53,7 +53,7 @@ def test_the_commands_that_it_gives_close_the_gaps(spmdjob, namespace, cluster):
     nodes = gaps(too_large.ends(3))["nodes"]
     assert nodes["message"] == "job needs 3 pools of 4 nodes, and the cluster has 1 (v5e-16)"
     assert "--machine-type ct5lp-hightpu-4t --tpu-topology 4x4 --num-nodes 4" in nodes["fix"]
-    assert 'serviceaccount "absent" not found' in gaps(refused.ends(3))["pod"]["message"]
+    assert gaps(refused.ends(3))["pod"]["fix"].endswith("create serviceaccount absent")
 
     lacking = [finding for finding in nobody.json if finding["check"] == "rights"]
     do_as_told(cluster, *lacking, gaps(admin)["quota"])
@@ -69,6 +69,6 @@ def test_a_network_that_keeps_the_operator_out_is_a_gap(spmdjob, namespace, clus
         (gap,) = gaps(spmdjob("doctor", "--json", code=3)).values()
     assert "the operator cannot reach" in gap["message"]
     assert "networkPolicy.namespaces" in gap["fix"]
-    assert 'namespaces "typo" not found' in gaps(mistyped.ends(3))["job"]["message"]
+    assert gaps(mistyped.ends(3))["job"]["fix"].endswith("kubectl create namespace typo")
     assert results(closed.ends(3)) == [("cluster", "gap")]
     assert cluster.get(namespace.jobs)["items"] == []

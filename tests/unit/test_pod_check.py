@@ -182,6 +182,12 @@ def test_a_whole_pod_passes_as_kubectl_prints_it():
     assert list(pod_check.findings({"template": template})) == []
 
 
+def test_the_pods_spec_is_not_confused_with_the_jobs():
+    assert "belongs under template.spec;" in refusal_of(
+        manifest(template={"nodeSelector": {"a": "b"}})
+    )
+
+
 def test_a_tuple_from_python_is_a_list():
     load_job(manifest(template={"spec": {"securityContext": {"supplementalGroups": (1, 2)}}}))
 

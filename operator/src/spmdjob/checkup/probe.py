@@ -8,7 +8,7 @@ from spmd_supervisor import wire
 from spmdjob.api.base import API_VERSION, KIND, Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Phase, Status
-from spmdjob.checkup.finding import Finding, Result
+from spmdjob.checkup.finding import Finding, Result, refused
 from spmdjob.gang.conditions import HOSTS_UNREACHABLE
 from spmdjob.gang.manifests import PYTHON
 
@@ -23,7 +23,6 @@ _FIXES = {
     "ImagePull": "Let this namespace pull the operator's image: name a pull secret in the "
     "template's imagePullSecrets, or on the service account.",
     "OverQuota": "Have an administrator raise that quota, or wait for other jobs to end.",
-    "Refused": "Mend what the cluster names. It would refuse a job's pods too.",
 }
 
 
@@ -67,13 +66,16 @@ def manifest(like: SPMDJob | None, seconds: float) -> Json:
     return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
 
 
-def verdict(status: Status) -> Finding | None:
+def verdict(status: Status, namespace: str) -> Finding | None:
     """None while it is worth waiting."""
     if status.phase is Phase.SUCCEEDED:
         return Finding("network", Result.OK, "the operator reached a test pod and ran a command")
+    message = f"a test pod did not run: {status.message}"
+    if status.reason == "Refused":
+        return refused("network", message, namespace)
     if status.phase is Phase.FAILED or status.reason in _FIXES:
         fix = _FIXES.get(status.reason, "Mend what that names. A job's pods would meet it too.")
-        return Finding("network", Result.GAP, f"a test pod did not run: {status.message}", fix)
+        return Finding("network", Result.GAP, message, fix)
     return None
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,7 +13,7 @@ from spmdjob.api.shape import FIRST_HOST
 from spmdjob.api.status import Operator, Status
 from spmdjob.api_server import ApiError, core_path
 from spmdjob.checkup import install, pools, probe, quota, resources, rights
-from spmdjob.checkup.finding import Finding, Result, forbidden
+from spmdjob.checkup.finding import Finding, Result, forbidden, refused
 from spmdjob.checkup.rights import Right
 from spmdjob.client import jobs
 from spmdjob.client.connection import Connection, Refused
@@ -25,7 +26,6 @@ from spmdjob.manifest.loading import load_job
 # Long enough for a standby to take over from an operator that has just died.
 _OPERATOR_SECONDS = 20
 _REMOVAL_SECONDS = 5
-_MEND = "Mend what that names, or choose another namespace with -n."
 # A server that keeps failing, as it does behind a broken webhook, is a finding.
 _OUTAGE_SECONDS = 5
 
@@ -70,16 +70,15 @@ class Examination:
 
         async with contextlib.AsyncExitStack() as stack:
             made, operator = None, None
+            why = "--no-probe leaves out" if self.probe_seconds is None else "a gap above rules out"
+            skipped = f"it takes a test job, which {why}"
             if self.probe_seconds is None or not can_submit:
-                why = "--no-probe leaves out" if can_submit else "the gap above rules out"
-                yield Finding("operator", Result.UNCHECKED, f"it takes a test job, which {why}")
+                yield Finding("operator", Result.UNCHECKED, skipped)
             else:
                 try:
                     made = await stack.enter_async_context(self._submitted(stand_in))
                 except SPMDJobError as error:
-                    yield Finding(
-                        "operator", Result.GAP, f"no test job can be made: {error}", _MEND
-                    )
+                    yield refused("operator", f"no test job can be made: {error}", self.namespace)
             if made:
                 seconds = min(_OPERATOR_SECONDS, self.probe_seconds or 0)
                 status = await self._follow(made, seconds, until=bool)
@@ -91,7 +90,7 @@ class Examination:
             if made and operator:
                 yield await self._run_the_probe(made, operator.image, self.probe_seconds or 0)
             else:
-                yield Finding("network", Result.UNCHECKED, "it takes an operator that has answered")
+                yield Finding("network", Result.UNCHECKED, skipped)
 
     async def _get(self, path: str) -> Json | None:
         return await self.connection.persist(lambda: self.connection.api.get(path))
@@ -114,7 +113,7 @@ class Examination:
         try:
             await jobs.rehearse(self.connection, Ref(self.namespace, job.name), job)
         except SPMDJobError as error:
-            return Finding("job", Result.GAP, str(error), _MEND)
+            return refused("job", str(error), self.namespace)
         return Finding("job", Result.OK, f"the cluster would take {self._subject}")
 
     async def _room(
@@ -168,8 +167,7 @@ class Examination:
         except ApiError as error:
             if error.transient:
                 raise
-            fix = "Change the manifest's template, or the namespace's rule, as that says."
-            return Finding("pod", Result.GAP, f"its pods would be refused: {error}", fix), pod
+            return refused("pod", f"its pods would be refused: {error}", self.namespace), pod
         return Finding("pod", Result.OK, "the cluster would take its pods"), pod
 
     @contextlib.asynccontextmanager
@@ -189,9 +187,10 @@ class Examination:
         try:
             await jobs.patch(self.connection, job, {"image": image, "suspend": False})
         except (Invalid, Refused) as error:
-            return Finding("network", Result.GAP, f"the test job cannot start: {error}", _MEND)
-        status = await self._follow(job, seconds, until=probe.verdict) or Status()
-        return probe.verdict(status) or probe.overdue(status, seconds)
+            return refused("network", f"the test job cannot start: {error}", self.namespace)
+        verdict = functools.partial(probe.verdict, namespace=self.namespace)
+        status = await self._follow(job, seconds, until=verdict) or Status()
+        return verdict(status) or probe.overdue(status, seconds)
 
     async def _follow(
         self, job: SPMDJob, seconds: float, until: Callable[[Status], object]

@@ -91,6 +91,7 @@ def _orphaned(conditions: dict[str, Json], spec: Json) -> float | None:
 def _why_unscheduled(spec: Json, status: Json, scheduling: Json) -> Trouble:
     """The scheduler names the first test that each node fails, and tests labels before room."""
     said = scheduling.get("message", "").partition(" preemption: ")[0]
+    said = said.removesuffix(" no new claims to deallocate,")
     if "nominatedNodeName" in status:
         return Trouble("Preempting", "must wait for pods of lower priority to end")
     if selector := spec.get("nodeSelector"):

@@ -102,4 +102,5 @@ def _other_levels(mapping: Json, kind: Type, parent: Type) -> Iterator[tuple[Typ
         if isinstance(below, list):
             yield below[0], f"belongs in an entry of {name}; indent it"
         else:
-            yield below, f"belongs under {name}; indent it"
+            place = f"template.{name}" if kind == pod_schema.TEMPLATE else name
+            yield below, f"belongs under {place}; indent it"

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from rich.console import Console
 from rich.live import Live
 
 from spmdjob.api.job import SPMDJob
@@ -37,7 +38,8 @@ def show_status(where: Where, name: str, *, watch: bool, as_json: bool) -> None:
 
 
 def _keep_on_screen(looks: Iterator[_Look]) -> None:
-    with Live(console=console.out, auto_refresh=False) as live:
+    # A console that wraps lines itself, or `Live` would cut them.
+    with Live(console=Console(highlight=False), auto_refresh=False) as live:
         for job, pods in looks:
             brief = not job.has_ended
             live.update(
