@@ -16,6 +16,9 @@ def main(*names: str) -> None:
     if obstacle := machine.obstacle():
         print(f"Skipped: {obstacle}.")
         return
+    # A bad setting is refused before the cluster is started.
+    limits.cap_bytes()
+    limits.most_hosts()
     simulated = list(names or MEASURES)
     with own_namespace() as namespace, limits.capped():
         table.head()

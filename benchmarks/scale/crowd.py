@@ -20,7 +20,7 @@ from spmdjob.gang import manifests
 from spmdjob.gang.scheduling import Site
 from tests.testcluster.lifecycle import OPERATOR_NAMESPACE
 
-HUGE = limits.hosts(10_000)
+HUGE = min(10_000, limits.most_hosts())
 UNRELATED = 1000
 _ALONE_SECONDS, _PAUSE_SECONDS = 30, 2
 _LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{OPERATOR_NAMESPACE}/leases"

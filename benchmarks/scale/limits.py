@@ -7,6 +7,7 @@ enforces. The measures on simulated hosts stop before they get there, and after 
 import asyncio
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,8 @@ from pathlib import Path
 from tests.testcluster import cgroups
 
 _GB = 10**9
-_STOP_AT_SHARE = 0.9
+# Kept free below the cap, and on the machine. With less, the kernel drops the pages of the running
+# programs, and the API server stalls before the run can stop and clear up.
 _SPARE_BYTES = _GB
 _LONGEST_SECONDS = 3600
 _LOOK_SECONDS = 0.5
@@ -42,12 +44,12 @@ def _machine_bytes(kind: str) -> int:
 
 def cap_bytes() -> int:
     half = _machine_bytes("MemTotal") / 2 / _GB
-    return int(_setting("SCALE_MEMORY_GB", min(half, 10), 1) * _GB)
+    return int(_setting("SCALE_MEMORY_GB", min(half, 10), 2) * _GB)
 
 
-def hosts(wanted: int) -> int:
-    """Or fewer, in whole slices, on a machine that cannot hold so many."""
-    return min(wanted, int(_setting("SCALE_HOSTS", wanted, 160)) // 16 * 16)
+def most_hosts() -> int:
+    """In whole slices, for a machine that cannot hold the largest job."""
+    return int(_setting("SCALE_HOSTS", 10_000, 160)) // 16 * 16
 
 
 def _file(version_2: str, version_1: str) -> Path:
@@ -65,14 +67,17 @@ def used_bytes() -> int:
 @contextlib.contextmanager
 def capped() -> Iterator[None]:
     cap, used, limit = cap_bytes(), used_bytes(), _file("memory.max", "memory.limit_in_bytes")
-    if used > _STOP_AT_SHARE * cap:
-        raise SystemExit(f"the idle cluster takes {used / _GB:.1f} GB; raise SCALE_MEMORY_GB")
-    before = limit.read_text()
-    limit.write_text(str(cap))
-    try:
+    if used > cap - _SPARE_BYTES:
+        raise SystemExit(
+            f"The idle cluster takes {used / _GB:.1f} GB and the cap is {cap / _GB:.1f} GB. "
+            f"Set SCALE_MEMORY_GB above {(used + _SPARE_BYTES) / _GB:.1f}."
+        )
+    with contextlib.ExitStack() as undo:
+        for stop in (signal.SIGTERM, signal.SIGHUP):
+            undo.callback(signal.signal, stop, signal.signal(stop, signal.default_int_handler))
+        undo.callback(limit.write_text, limit.read_text())
+        limit.write_text(str(cap))
         yield
-    finally:
-        limit.write_text(before)
 
 
 class Guard:
@@ -84,8 +89,10 @@ class Guard:
         cap, deadline = cap_bytes(), time.monotonic() + _LONGEST_SECONDS
         while True:
             self.peak_bytes = max(self.peak_bytes, used_bytes())
-            if self.peak_bytes > _STOP_AT_SHARE * cap:
-                raise Stopped(f"it took {self.peak_bytes / _GB:.1f} GB of its {cap / _GB:.1f} GB")
+            if self.peak_bytes > cap - _SPARE_BYTES:
+                raise Stopped(
+                    f"it came within {_SPARE_BYTES / _GB:g} GB of its {cap / _GB:g} GB cap"
+                )
             if _machine_bytes("MemAvailable") < _SPARE_BYTES:
                 raise Stopped(f"the machine has less than {_SPARE_BYTES / _GB:g} GB left")
             if time.monotonic() > deadline:

@@ -12,7 +12,7 @@ from benchmarks.scale.scene import Scene, new_scene
 from benchmarks.scale.table import row
 from benchmarks.scale.transport import bare_transport
 
-LARGE = limits.hosts(4096)
+LARGE = min(4096, limits.most_hosts())
 SMALL = LARGE // 10 // HOSTS_PER_SLICE * HOSTS_PER_SLICE
 RUNS = 7
 MINUTE = 60
