@@ -30,5 +30,11 @@ def main(*names: str) -> None:
             first_step.measure(namespace)
         if simulated:
             command = [RUN, sys.executable, "-m", f"{__name__}.simulated", *simulated]
-            if code := subprocess.run(command, cwd=ROOT, check=False).returncode:
-                sys.exit(code)
+            # It stops when its input closes. The cap is lifted only after it has.
+            run = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, start_new_session=True)
+            try:
+                run.wait()
+            finally:
+                run.communicate()
+            if run.returncode:
+                sys.exit(run.returncode)

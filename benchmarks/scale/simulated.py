@@ -16,8 +16,14 @@ from tests.testcluster import cgroups
 MEASURES = {"creation": creation, "many": many, "soak": soak, "size": size, "crowd": crowd}
 
 
+def _stop_when_input_closes() -> None:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    loop.add_reader(sys.stdin, lambda: (loop.remove_reader(sys.stdin), task.cancel()))
+
+
 async def _run(names: list[str]) -> None:
     guard = limits.Guard()
+    _stop_when_input_closes()
     async with contextlib.aclosing(Client()) as client, asyncio.TaskGroup() as group:
         watching = group.create_task(guard.watch())
         for name, module in MEASURES.items():
@@ -39,6 +45,8 @@ def main(names: list[str]) -> None:
     except* limits.Stopped as stopped:
         fix = "Set SCALE_HOSTS lower, or SCALE_MEMORY_GB higher"
         sys.exit(f"The benchmark stopped itself: {stopped.exceptions[0]}. {fix}.")
+    except* asyncio.CancelledError:
+        sys.exit("The benchmark was interrupted.")
 
 
 if __name__ == "__main__":
