@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.scale.kubelets import HOSTS_PER_SLICE
 from tests.testcluster import cgroups
 
 _GB = 10**9
@@ -49,7 +50,7 @@ def cap_bytes() -> int:
 
 def most_hosts() -> int:
     """In whole slices, for a machine that cannot hold the largest job."""
-    return int(_setting("SCALE_HOSTS", 10_000, 160)) // 16 * 16
+    return int(_setting("SCALE_HOSTS", 10_000, 160)) // HOSTS_PER_SLICE * HOSTS_PER_SLICE
 
 
 def _file(version_2: str, version_1: str) -> Path:
