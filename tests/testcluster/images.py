@@ -1,5 +1,6 @@
 """The cluster's images, built from the real Containerfiles on a base of Debian's packages."""
 
+import json
 import os
 import shlex
 import shutil
@@ -8,8 +9,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.testcluster.commands import retry, run, start_daemon
-from tests.testcluster.layout import CACHE, IMAGE_STORE, ROOT, STATE
+from tests.testcluster.commands import run
+from tests.testcluster.layout import CACHE, ROOT
 
 OPERATOR = "localhost/spmdjob-operator:dev"
 JAX = "localhost/spmdjob-jax:dev"
@@ -19,11 +20,12 @@ STOCK_JAX = "localhost/stock-jax:dev"
 PYTHON = "localhost/python:dev"
 NO_PYTHON = "localhost/busybox:dev"
 PAUSE = "localhost/pause:dev"
+ALL = (OPERATOR, JAX, TORCH_XLA, STOCK_JAX, PYTHON, NO_PYTHON, PAUSE)
 
-_STORAGE = CACHE / "buildah"
+STORAGE = CACHE / "buildah" / "root"
 # In a mount namespace of its own, so that an interrupted build leaves no mount behind.
-_BUILDAH = ["unshare", "--mount", "buildah", "--root", f"{_STORAGE}/root"]
-_BUILDAH += ["--runroot", f"{_STORAGE}/run", "--storage-driver", "overlay"]
+_BUILDAH = ["unshare", "--mount", "buildah", "--root", str(STORAGE)]
+_BUILDAH += ["--runroot", str(STORAGE.with_name("run")), "--storage-driver", "overlay"]
 _MACHINE_CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 
 
@@ -51,6 +53,10 @@ def build():
     stock = ["--target=dependencies", f"--build-arg=BASE={PYTHON}", "--build-arg=VARIANT=cpu"]
     stock += ["--layers", "--file=images/jax/Containerfile", f"--tag={STOCK_JAX}"]
     run(*_BUILDAH, "build", *options, *stock, ROOT, cwd=ROOT)
+
+
+def configuration(image):
+    return json.loads(run(*_BUILDAH, "inspect", "--type=image", image))["OCIv1"]
 
 
 def _exists(image):
@@ -91,44 +97,3 @@ def _build_python():
             archive,
         )
         _commit(PYTHON, archive)
-
-
-def unpack():
-    """Import the images once, into a containerd store that all nodes then share."""
-    socket = STATE / "import.sock"
-    config = STATE / "import.toml"
-    config.write_text(f"""
-        version = 2
-        root = "{IMAGE_STORE}"
-        state = "{STATE / "import"}"
-        grpc.address = "{socket}"
-        disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt",
-                            "io.containerd.snapshotter.v1.aufs"]
-    """)
-    containerd = start_daemon("import", "unshare", "--mount", "containerd", "--config", config)
-    ctr = ["ctr", "--address", socket, "--namespace", "k8s.io"]
-
-    def load(*images):
-        archive = STATE / f"{Path(images[0]).name.partition(':')[0]}.tar"
-        for image in images:
-            run(*_BUILDAH, "push", image, f"docker-archive:{archive}:{image}")
-            run(*ctr, "images", "import", archive)
-            archive.unlink()
-
-    try:
-        retry(*ctr, "version")
-        load(PAUSE, NO_PYTHON, PYTHON)
-        # Side by side, those that share no layer but the base's.
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda kin: load(*kin), [[TORCH_XLA], [STOCK_JAX, JAX, OPERATOR]]))
-    finally:
-        containerd.terminate()
-        containerd.wait()
-
-
-def share_store(destination):
-    """Layers never change, so hard links will do. Each containerd writes to its own databases."""
-    run("cp", "--archive", "--link", IMAGE_STORE, destination)
-    for database in destination.glob("*/*.db"):
-        database.unlink()
-        shutil.copy(IMAGE_STORE / database.relative_to(destination), database)

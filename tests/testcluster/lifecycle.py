@@ -4,7 +4,7 @@ import shlex
 import shutil
 import time
 
-from tests.testcluster import cgroups, images, machine
+from tests.testcluster import cgroups, image_store, images, machine
 from tests.testcluster.commands import (
     CommandFailed,
     daemon_pid,
@@ -33,7 +33,7 @@ def up():
     LOGS.mkdir(parents=True)
     try:
         SHARED.mkdir()
-        images.unpack()
+        image_store.fill()
         cgroups.create()
         _start()
         install_chart()

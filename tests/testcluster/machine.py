@@ -1,5 +1,6 @@
 """What the cluster needs from this machine, and how to install it."""
 
+import fcntl
 import os
 import platform
 import shutil
@@ -8,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from tests.testcluster.commands import run
-from tests.testcluster.layout import ROOT, TOOLS
+from tests.testcluster.layout import CACHE, ROOT, TOOLS
 
 # Each of Debian's packages, and a program or file that shows it is there.
 _DEBIAN = {
@@ -31,8 +32,8 @@ _APT = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
 
 def obstacle():
     """Why this machine cannot host the cluster, or None if it can."""
-    if platform.system() != "Linux":
-        return f"the test cluster needs Linux, and this is {platform.system()}"
+    if obstacle := tools_obstacle():
+        return obstacle
     if os.geteuid() != 0:
         return "the test cluster needs root, for its namespaces and cgroups"
     if subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode:
@@ -40,8 +41,6 @@ def obstacle():
     missing = _missing_packages() + ["promtool"] * (not _has_promtool())
     if missing and not shutil.which("apt-get"):
         return f"the test cluster needs these Debian packages: {' '.join(missing)}"
-    if not _tools_are_current() and not shutil.which("micromamba"):
-        return "the test cluster needs micromamba, to install Kubernetes from conda-forge"
     return None
 
 
@@ -51,14 +50,31 @@ def install():
         _update_package_lists()
         quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
         run(*_APT, "install", "--yes", "--no-install-recommends", *missing, env=quiet)
-    if not _tools_are_current():
+    install_tools()
+    if not _has_promtool():
+        _unpack_promtool()
+
+
+def tools_obstacle():
+    if platform.system() != "Linux":
+        return f"Kubernetes needs Linux, and this is {platform.system()}"
+    if not _tools_are_current() and not shutil.which("micromamba"):
+        return "installing Kubernetes and its tools from conda-forge needs micromamba"
+    return None
+
+
+def install_tools():
+    """It needs no root. Several test workers may ask at once."""
+    CACHE.mkdir(exist_ok=True)
+    with (CACHE / "tools.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if _tools_are_current():
+            return
         print("Installing Kubernetes and its tools", flush=True)
         shutil.rmtree(TOOLS, ignore_errors=True)
         channel = ["--override-channels", "--channel", "conda-forge"]
         run("micromamba", "create", "--yes", "--prefix", TOOLS, *channel, "--file", _CONDA_FORGE)
         shutil.copy(_CONDA_FORGE, TOOLS)
-    if not _has_promtool():
-        _unpack_promtool()
 
 
 def _update_package_lists():

@@ -6,9 +6,9 @@ import socket
 import sys
 from pathlib import Path
 
-from tests.testcluster import cgroups, pki
+from tests.testcluster import cgroups, image_store, pki
 from tests.testcluster.commands import flags, module, retry, run, start_daemon
-from tests.testcluster.images import PAUSE, share_store
+from tests.testcluster.images import PAUSE
 from tests.testcluster.layout import (
     CONTROL_PLANE,
     NODE_RANGE,
@@ -35,7 +35,7 @@ def boot(node):
     if not node.folder.exists():
         for name in ("lib", "log", "cni", "sysctl"):
             (node.folder / name).mkdir(parents=True)
-        share_store(node.folder / "lib" / "containerd")
+        image_store.share(node.folder / "lib" / "containerd")
     isolate = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--uts", "--ipc"]
     inside = module(".node", "confine", node.name)
     os.execvp("nsenter", ["nsenter", f"--net=/run/netns/{node.name}", *isolate, *inside])
