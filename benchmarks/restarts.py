@@ -1,4 +1,4 @@
-"""From a fault to the first step again, on the test cluster, against an Indexed Job.
+"""From a failure to the first step again, on the test cluster, against an Indexed Job.
 
 The Job is deleted and created again as soon as one of its pods fails or is deleted, as JobSet does.
 Both run the same plain JAX script on two hosts, in an image that holds nothing of ours.
@@ -31,11 +31,11 @@ for step in itertools.count():
     print("step", int(time.time() * 5), flush=True)
     if step == 0:
         with open(f"{name}.{host}", "a") as file: print(started, time.time(), file=file)
-    if host == 1 and os.path.exists(f"{name}.fault"):
-        fault = open(f"{name}.fault").read()
-        os.rename(f"{name}.fault", f"{name}.met")
+    if host == 1 and os.path.exists(f"{name}.failure"):
+        failure = open(f"{name}.failure").read()
+        os.rename(f"{name}.failure", f"{name}.met")
         os.utime(f"{name}.met")
-        if fault == "crash": os._exit(1)
+        if failure == "crash": os._exit(1)
         raise RuntimeError
     time.sleep(0.2)
 """
@@ -52,16 +52,16 @@ FOOTPRINT = """
 
 
 class Recovery(NamedTuple):
-    """Seconds from a fault to the first step, and the parts of that."""
+    """Seconds from a failure to the first step, and the parts of that."""
 
     seconds: float
     # Until the script's first line ran on the last host. The rest is the script's own start-up.
-    to_launch: float
+    to_start: float
     since_gone: float | None
 
 
 class Contender:
-    """One job, and the faults that it is put through."""
+    """One job, and the failures that it is put through."""
 
     def __init__(self, namespace: Namespace, name: str, grace: int) -> None:
         self.namespace, self.cluster, self.name = namespace, namespace.cluster, name
@@ -101,10 +101,10 @@ class Contender:
         self.cold_starts.append(max(stepped) - max(started))
         return max(stepped)
 
-    def suffer(self, fault: str) -> Recovery:
+    def suffer(self, failure: str) -> Recovery:
         time.sleep(2.5)
         folder, gone = self.namespace.folder, None
-        if fault == "pod deleted":
+        if failure == "pod deleted":
             uid, name = (self.pods()[1]["metadata"][key] for key in ("uid", "name"))
             began = time.time()
             self.cluster.send("DELETE", f"{self.namespace.core}/pods/{name}")
@@ -114,8 +114,8 @@ class Contender:
                 gone = time.time()
                 recovery.result()
         else:
-            (folder / f"{self.name}.draft").write_text(fault)
-            (folder / f"{self.name}.draft").rename(folder / f"{self.name}.fault")
+            (folder / f"{self.name}.draft").write_text(failure)
+            (folder / f"{self.name}.draft").rename(folder / f"{self.name}.failure")
             self.recover()
         stepped = self.first_step(len(self.cold_starts))
         seconds = stepped - (began if gone else (folder / f"{self.name}.met").stat().st_mtime)
@@ -183,15 +183,15 @@ def main() -> None:
         # After an exception, JAX idles at its exit barrier for 300 s. The rest runs meanwhile.
         slow = IndexedJob(namespace, "slow", grace=1)
         waiting = pool.submit(lambda: (slow.suffer("exception"), slow.remove()))
-        for label, kind, grace, faults in [
+        for label, kind, grace, failures in [
             ("spmdjob", Contender, 30, {"exception": RUNS, "crash": RUNS, "pod deleted": 1}),
             ("spmdjob, 1 s grace", Contender, 1, {"pod deleted": POD_RUNS}),
             ("Indexed Job, 1 s grace", IndexedJob, 1, {"crash": POD_RUNS, "pod deleted": POD_RUNS}),
             ("Indexed Job", IndexedJob, 30, {"crash": 1, "pod deleted": 1}),
         ]:
             contender = kind(namespace, f"job{len(results)}", grace)
-            for fault, runs in faults.items():
-                results[fault, label] = [contender.suffer(fault) for _ in range(runs)]
+            for failure, runs in failures.items():
+                results[failure, label] = [contender.suffer(failure) for _ in range(runs)]
             contender.remove()
             # The script's own, with no supervisor or hook in it.
             cold_starts += contender.cold_starts if kind is IndexedJob else []
@@ -206,15 +206,17 @@ def main() -> None:
         f"Cold start: {cold:.2f} s, the mean of {len(cold_starts)} under the Indexed Job, "
         f"from {min(cold_starts):.2f} to {max(cold_starts):.2f} s.\n"
     )
-    print("| Fault | Run by | Runs | To launch, s | To first step, s | To cold start | Once gone |")
+    print(
+        "| Failure | Run by | Runs | To start, s | To first step, s | To cold start | Once gone |"
+    )
     print("|---|---|---|---|---|---|---|")
-    for (fault, label), runs in sorted(results.items(), key=lambda row: row[0][0]):
+    for (failure, label), runs in sorted(results.items(), key=lambda row: row[0][0]):
         seconds = statistics.mean(run.seconds for run in runs)
-        launch = statistics.mean(run.to_launch for run in runs)
+        start = statistics.mean(run.to_start for run in runs)
         after = [run.since_gone / cold for run in runs if run.since_gone is not None]
         gone = f"{statistics.mean(after):.2f}" if after else ""
-        cells = f"{len(runs)} | {launch:.2f} | {seconds:.2f} | {seconds / cold:.2f} | {gone}"
-        print(f"| {fault} | {label} | {cells} |")
+        cells = f"{len(runs)} | {start:.2f} | {seconds:.2f} | {seconds / cold:.2f} | {gone}"
+        print(f"| {failure} | {label} | {cells} |")
     print(
         f"\nThe supervisor: {share:.2%} of a core, and {resident:.1f} MB, "
         f"{resident / bare:.1f} times the small Python script that it runs."

@@ -13,8 +13,8 @@ from benchmarks.scale.table import row
 from spmdjob.api.base import API_VERSION, PLURAL, Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
-from spmdjob.gang import manifests
-from spmdjob.gang.scheduling import Site
+from spmdjob.pods import manifests
+from spmdjob.pods.scheduling import Site
 from tests.testcluster.commands import flags
 from tests.testcluster.layout import LOGS, kubeconfig
 

@@ -16,8 +16,8 @@ from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import parse_time
-from spmdjob.gang import manifests
-from spmdjob.gang.scheduling import Site
+from spmdjob.pods import manifests
+from spmdjob.pods.scheduling import Site
 from tests.testcluster.lifecycle import OPERATOR_NAMESPACE
 
 HUGE = min(10_000, limits.most_hosts())
@@ -53,7 +53,7 @@ async def measure(client: Client) -> None:
             usual, loop = statistics.median(beside), "while a bare loop creates pods"
             row(what, usual, "s", statistics.median(busy), loop)
             row("The same", usual, "s", statistics.median(alone), "alone", "2")
-            took = scene.gangs["huge"].ordered_at - began
+            took = scene.fleets["huge"].ordered_at - began
             row(
                 f"The slowest of those {len(beside)}",
                 max(beside),
@@ -108,8 +108,8 @@ async def _time_renewals(events: AsyncIterator[Json], gaps: list[float]) -> None
 
 
 async def _take_over(scene: Scene) -> float:
-    gang = scene.gangs["huge"]
-    attempt, began = gang.attempt, gang.fail()
+    fleet = scene.fleets["huge"]
+    attempt, began = fleet.attempt, fleet.fail()
     async with running_operator():
-        await until(lambda: gang.attempt > attempt)
-    return gang.ordered_at - began
+        await until(lambda: fleet.attempt > attempt)
+    return fleet.ordered_at - began

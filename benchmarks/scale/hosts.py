@@ -13,7 +13,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 
-from spmd_supervisor import wire
+from spmd_supervisor.protocol import wire
 
 # A part of the pods' range that no node has.
 ADDRESSES = ipaddress.ip_network("10.244.128.0/17")
@@ -22,10 +22,10 @@ _PEER_ERROR = "XlaRuntimeError: Gloo all-reduce failed: Connection closed by pee
 
 
 @functools.lru_cache(4096)
-def _report(attempt: int, state: str, step: int | None, ending: wire.Fault | bool) -> bytes:
-    """The ending is a fault, or whether the command has succeeded."""
+def _report(attempt: int, state: str, step: int | None, ending: wire.Failure | bool) -> bytes:
+    """The ending is a failure, or whether the command has succeeded."""
     progress = {"step": step, "source": wire.RUNTIME, "advanced": True} if step is not None else {}
-    outcome = {"failure" if isinstance(ending, wire.Fault) else "succeeded": ending}
+    outcome = {"failure" if isinstance(ending, wire.Failure) else "succeeded": ending}
     return wire.encode(wire.Report(attempt, state, **progress, **outcome))
 
 
@@ -34,7 +34,7 @@ def _order(line: bytes) -> wire.Order:
     return wire.decode(wire.Order, line)
 
 
-class Gang:
+class Fleet:
     """One job's hosts, which do as the benchmark says."""
 
     def __init__(self, size: int) -> None:
@@ -42,7 +42,7 @@ class Gang:
         self.hosts: list[Host] = []
         # The newest attempt that every host has been ordered to run, and when the last one was.
         self.attempt, self.ordered_at = wire.NO_ATTEMPT, 0.0
-        self.peers_fault: wire.Fault | bool = False
+        self.peers_failure: wire.Failure | bool = False
         self.reports = 0
         self._ordered = 0
         self._steps_from: tuple[int, float] | None = None
@@ -68,11 +68,13 @@ class Gang:
 
     def fail(self, *, peers_follow: bool = False) -> float:
         """Returns the time of the report. Peers that follow have failed when the stop comes."""
-        fault = wire.Fault(wire.EXCEPTION, time.time(), 1, "ValueError: bad row", _TRACEBACK)
-        lost = wire.Fault(wire.EXCEPTION, time.time(), 1, _PEER_ERROR, _TRACEBACK)
-        self.peers_fault = peers_follow and lost
+        failure = wire.Failure(
+            wire.EXCEPTION, time.time(), 1, "ValueError: bad row", _TRACEBACK, False
+        )
+        lost = wire.Failure(wire.EXCEPTION, time.time(), 1, _PEER_ERROR, _TRACEBACK, True)
+        self.peers_failure = peers_follow and lost
         culprit = self.hosts[len(self.hosts) // 2]
-        culprit.ending, began = fault, time.monotonic()
+        culprit.ending, began = failure, time.monotonic()
         culprit.announce()
         return began
 
@@ -84,18 +86,18 @@ class Gang:
 
 class Host:
     def __init__(
-        self, gang: Gang, address: str, credentials: wire.Credentials, on_exit: Callable[[], None]
+        self, fleet: Fleet, address: str, credentials: wire.Credentials, on_exit: Callable[[], None]
     ) -> None:
         self.address, self.credentials = address, credentials
-        self._gang, self._on_exit = gang, on_exit
+        self._fleet, self._on_exit = fleet, on_exit
         self._attempt, self._state = wire.NO_ATTEMPT, wire.IDLE
-        self.ending: wire.Fault | bool = False
+        self.ending: wire.Failure | bool = False
         self.operators: list[asyncio.Transport] = []
 
     def announce(self) -> None:
-        step = self._gang.step if self._attempt == self._gang.attempt else None
+        step = self._fleet.step if self._attempt == self._fleet.attempt else None
         for transport in self.operators:
-            self._gang.reports += 1
+            self._fleet.reports += 1
             transport.write(_report(self._attempt, self._state, step, self.ending))
 
     def enter(self, state: str) -> None:
@@ -107,9 +109,9 @@ class Host:
             self._on_exit()
         elif order.action == wire.RUN and order.attempt > self._attempt:
             self._attempt, self._state, self.ending = order.attempt, wire.RUNNING, False
-            self._gang.was_ordered_to_run(order.attempt)
+            self._fleet.was_ordered_to_run(order.attempt)
         elif order.action == wire.STOP and self._state == wire.RUNNING:
-            self.ending = self.ending or self._gang.peers_fault
+            self.ending = self.ending or self._fleet.peers_failure
             self.enter(wire.STOPPING)
             asyncio.get_running_loop().call_soon(self.enter, wire.IDLE)
 
@@ -119,10 +121,10 @@ class Hosts:
         self._addresses = itertools.cycle(map(str, ADDRESSES.hosts()))
         self.by_address: dict[str, Host] = {}
 
-    def add(self, gang: Gang, credentials: wire.Credentials, on_exit: Callable[[], None]) -> Host:
-        host = Host(gang, next(self._addresses), credentials, on_exit)
+    def add(self, fleet: Fleet, credentials: wire.Credentials, on_exit: Callable[[], None]) -> Host:
+        host = Host(fleet, next(self._addresses), credentials, on_exit)
         self.by_address[host.address] = host
-        gang.hosts.append(host)
+        fleet.hosts.append(host)
         return host
 
     @contextlib.asynccontextmanager

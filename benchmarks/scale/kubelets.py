@@ -6,12 +6,12 @@ import itertools
 from collections.abc import AsyncIterator, Mapping
 
 from benchmarks.scale.client import AT_A_TIME, Client, each
-from benchmarks.scale.hosts import Gang, Hosts
-from spmd_supervisor import wire
-from spmd_supervisor.launch import SECRET_VARIABLE
+from benchmarks.scale.hosts import Fleet, Hosts
+from spmd_supervisor.protocol import wire
+from spmd_supervisor.protocol.setup import SECRET_VARIABLE
 from spmdjob.api.base import Json
-from spmdjob.gang import names
-from spmdjob.gang.scheduling import Site
+from spmdjob.pods import names
+from spmdjob.pods.scheduling import Site
 
 # Of everything that a run leaves in the cluster.
 LABEL = "benchmark-scale"
@@ -33,8 +33,10 @@ async def add_nodes(client: Client, count: int) -> None:
 
 
 class Kubelets:
-    def __init__(self, client: Client, core: str, hosts: Hosts, gangs: Mapping[str, Gang]) -> None:
-        self._client, self._core, self._hosts, self._gangs = client, core, hosts, gangs
+    def __init__(
+        self, client: Client, core: str, hosts: Hosts, fleets: Mapping[str, Fleet]
+    ) -> None:
+        self._client, self._core, self._hosts, self._fleets = client, core, hosts, fleets
         self._work: asyncio.Queue[tuple[str, Json]] = asyncio.Queue()
         self._pools: dict[str, int] = {}
         self._free_pools = itertools.count()
@@ -47,7 +49,7 @@ class Kubelets:
                 group.create_task(self._serve())
             async for event in pod_events:
                 metadata, spec = event["object"]["metadata"], event["object"]["spec"]
-                ours = metadata.get("labels", {}).get(names.JOB_LABEL) in self._gangs
+                ours = metadata.get("labels", {}).get(names.JOB_LABEL) in self._fleets
                 if ours and not spec.get("schedulingGates") and metadata["uid"] not in taken:
                     taken.add(metadata["uid"])
                     self._work.put_nowait(("start", _essentials(metadata, spec)))
@@ -62,7 +64,7 @@ class Kubelets:
         binding = {"metadata": {"name": pod["name"]}, "target": {"name": self._node(pod["labels"])}}
         await self._client.send("POST", f"{path}/binding", binding)
         host = self._hosts.add(
-            self._gangs[pod["labels"][names.JOB_LABEL]],
+            self._fleets[pod["labels"][names.JOB_LABEL]],
             wire.Credentials(await self._secret(pod["secret"]), pod["uid"]),
             lambda: self._work.put_nowait(("end", pod)),
         )

@@ -28,7 +28,7 @@ async def _run(client: Client, count: int) -> dict[tuple[str, str], float]:
         await each(names, lambda name: scene.submit(name, HOSTS))
         for name in names:
             await scene.started(name)
-        start = max(gang.ordered_at for gang in scene.gangs.values()) - began
+        start = max(fleet.ordered_at for fleet in scene.fleets.values()) - began
         used = operator.seconds() - used
         await asyncio.gather(*map(scene.train, names))
         share = await operator.share(_HEALTHY_SECONDS)

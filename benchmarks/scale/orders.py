@@ -3,9 +3,10 @@
 import time
 
 from benchmarks.scale.table import row
-from spmd_supervisor import wire
-from spmdjob.gang.actions import actions_for
-from tests.unit.gang import Gang
+from spmd_supervisor.protocol import wire
+from spmdjob.decide.actions import actions_for
+from spmdjob.pods.orders import addressed
+from tests.unit.rig import Rig
 
 _LARGEST, _SMALLER = "v5p-17920", "v5p-2048"
 _RUNS = 9
@@ -19,16 +20,17 @@ def measure() -> None:
 
 
 def _per_host(accelerator: str) -> tuple[int, dict[tuple[str, str], float]]:
-    gang = Gang(accelerator=accelerator, slices=1)
-    gang.hosts.clear()
-    gang.start()
+    rig = Rig(accelerator=accelerator, slices=1)
+    rig.hosts.clear()
+    rig.start()
     seconds = []
     for _ in range(_RUNS):
         began = time.process_time()
-        actions = actions_for(gang.job, gang.status, gang.world)
-        lines = [wire.encode(actions.order_for(host)) for host in gang.ids]
+        actions = actions_for(rig.job, rig.status, rig.world)
+        order_for = addressed(rig.job.name, actions.order, rig.world)
+        lines = [wire.encode(order_for(host)) for host in rig.ids]
         seconds.append(time.process_time() - began)
-    hosts = len(gang.ids)
+    hosts = len(rig.ids)
     return hosts, {
         ("size of a host's order", "bytes"): sum(map(len, lines)) / hosts,
         ("CPU for a host's order", "µs"): 1e6 * min(seconds) / hosts,

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import aiohttp
 
-from spmdjob.cluster.probes import PORT
+from spmdjob.cluster.monitoring.probes import PORT
 from tests.testcluster import pki
 from tests.testcluster.commands import run
 from tests.testcluster.control_plane import AUDIT_LOG

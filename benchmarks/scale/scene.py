@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from benchmarks.scale.client import Client, until
-from benchmarks.scale.hosts import Gang, Hosts
+from benchmarks.scale.hosts import Fleet, Hosts
 from benchmarks.scale.kubelets import ACCELERATOR, HOSTS_PER_SLICE, LABEL, Kubelets
 from benchmarks.scale.stage import empty
 from spmdjob.api.base import API_VERSION, PLURAL, Json
@@ -38,11 +38,11 @@ class Scene:
         self.client, self.namespace = client, namespace
         self.core = f"/api/v1/namespaces/{namespace}"
         self.jobs = f"/apis/{API_VERSION}/namespaces/{namespace}/{PLURAL}"
-        self.gangs: dict[str, Gang] = {}
+        self.fleets: dict[str, Fleet] = {}
         self.statuses: dict[str, Json] = {}
 
     async def submit(self, name: str, hosts: int, **spec: Any) -> None:
-        self.gangs[name] = Gang(hosts)
+        self.fleets[name] = Fleet(hosts)
         await self.client.send("POST", self.jobs, job_manifest(name, hosts, **spec))
 
     async def start(self, name: str, hosts: int, **spec: Any) -> float:
@@ -50,30 +50,30 @@ class Scene:
         began = time.monotonic()
         await self.submit(name, hosts, **spec)
         await self.started(name)
-        return self.gangs[name].ordered_at - began
+        return self.fleets[name].ordered_at - began
 
     async def started(self, name: str) -> None:
-        await until(lambda: self.gangs[name].attempt >= 0)
+        await until(lambda: self.fleets[name].attempt >= 0)
 
     async def restart(self, name: str, *, peers_follow: bool = False) -> float:
         """Seconds from a failure's report to the last `run` order."""
-        gang = self.gangs[name]
-        attempt, began = gang.attempt, gang.fail(peers_follow=peers_follow)
-        await until(lambda: gang.attempt > attempt)
-        return gang.ordered_at - began
+        fleet = self.fleets[name]
+        attempt, began = fleet.attempt, fleet.fail(peers_follow=peers_follow)
+        await until(lambda: fleet.attempt > attempt)
+        return fleet.ordered_at - began
 
     async def train(self, name: str, *, redo: bool = False) -> None:
         """Until the operator has seen new steps, so that the next failure meets no back-off."""
-        gang = self.gangs[name]
+        fleet = self.fleets[name]
         if redo:
-            gang.train(0)
+            fleet.train(0)
             await until(lambda: self._is(name, "redoing"))
-        gang.train(1000 * (gang.attempt + 1))
+        fleet.train(1000 * (fleet.attempt + 1))
         await until(lambda: self._is(name, "training"))
 
     def _is(self, name: str, activity: str) -> bool:
         status = self.statuses.get(name, {})
-        current = status.get("attempt") == self.gangs[name].attempt and "step" in status
+        current = status.get("attempt") == self.fleets[name].attempt and "step" in status
         return current and status["timeSpent"]["activity"] == activity
 
     async def follow(self, job_events: AsyncIterator[Json]) -> None:
@@ -89,7 +89,7 @@ async def new_scene(client: Client) -> AsyncIterator[Scene]:
     hosts = Hosts()
     async with own_namespace(client) as namespace, hosts.listening(), asyncio.TaskGroup() as group:
         scene = Scene(client, namespace)
-        kubelets = Kubelets(client, scene.core, hosts, scene.gangs)
+        kubelets = Kubelets(client, scene.core, hosts, scene.fleets)
         tasks = [
             group.create_task(kubelets.run(await client.watch(f"{scene.core}/pods"))),
             group.create_task(scene.follow(await client.watch(scene.jobs))),

@@ -69,9 +69,9 @@ async def _run(client: Client, hosts: int, healthy_seconds: float) -> _Figures:
             figures.restart, figures.writes = await restarts(scene, "job", RUNS)
             figures.storm, figures.storm_writes = await restarts(scene, "job", 3, storm=True)
             await asyncio.sleep(_SETTLE_SECONDS)
-            writes, reports = Writes(), scene.gangs["job"].reports
+            writes, reports = Writes(), scene.fleets["job"].reports
             figures.healthy_share = await operator.share(healthy_seconds)
-            figures.healthy_reports = scene.gangs["job"].reports - reports
+            figures.healthy_reports = scene.fleets["job"].reports - reports
             figures.healthy_writes = writes.count()
         figures.bare_restart, figures.bare_storm = await bare_restarts(scene, "job", RUNS)
     return figures
@@ -93,9 +93,9 @@ async def restarts(scene: Scene, name: str, runs: int, *, storm: bool = False) -
 async def bare_restarts(scene: Scene, name: str, runs: int) -> tuple[float, float]:
     """The median seconds if one host raises, and if all do."""
     seconds = {False: [], True: []}
-    async with bare_transport(scene.gangs[name]):
+    async with bare_transport(scene.fleets[name]):
         for storm in [False] * runs + [True] * 3:
-            scene.gangs[name].train(0)
+            scene.fleets[name].train(0)
             await asyncio.sleep(_SETTLE_SECONDS)
             seconds[storm].append(await scene.restart(name, peers_follow=storm))
     return statistics.median(seconds[False]), statistics.median(seconds[True])

@@ -10,7 +10,7 @@ from benchmarks.scale.kubelets import HOSTS_PER_SLICE, add_nodes
 from benchmarks.scale.process import Operator, running_operator
 from benchmarks.scale.scene import Scene, new_scene
 from benchmarks.scale.table import row
-from spmdjob.gang.names import JOB_LABEL
+from spmdjob.pods.names import JOB_LABEL
 
 WARM_UP, ROUNDS = 50, 200
 _JOBS_AT_ONCE = 3
@@ -46,7 +46,7 @@ async def _finish(scene: Scene, names: Iterator[str]) -> None:
     for name in names:
         await scene.start(name, 2, ttlSecondsAfterFinished=0)
         await scene.train(name)
-        scene.gangs[name].finish()
+        scene.fleets[name].finish()
         await until(lambda name=name: name not in scene.statuses)
         # In the garbage collector's place.
         await scene.client.delete_all(f"{scene.core}/pods", f"{JOB_LABEL}={name}")

@@ -7,23 +7,23 @@ import sys
 from collections.abc import AsyncIterator
 
 from benchmarks.scale.client import each
-from benchmarks.scale.hosts import Gang
+from benchmarks.scale.hosts import Fleet
 from benchmarks.scale.process import ON_THE_NODE
-from spmd_supervisor import wire
+from spmd_supervisor.protocol import wire
 from spmdjob.cluster.leader import make_room_for_hosts
-from spmdjob.gang.decide import report_seconds
+from spmdjob.decide.pace import report_seconds
 
 
 @contextlib.asynccontextmanager
-async def bare_transport(gang: Gang) -> AsyncIterator[None]:
-    """A process in the operator's place, which restarts the gang whenever a host fails."""
+async def bare_transport(fleet: Fleet) -> AsyncIterator[None]:
+    """A process in the operator's place, which restarts the job whenever a host fails."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         *ON_THE_NODE, sys.executable, "-m", __name__, stdin=pipe, stdout=pipe
     )
     try:
-        hosts = [(h.address, h.credentials.secret, h.credentials.pod_uid) for h in gang.hosts]
-        process.stdin.write(json.dumps([gang.attempt, hosts]).encode())
+        hosts = [(h.address, h.credentials.secret, h.credentials.pod_uid) for h in fleet.hosts]
+        process.stdin.write(json.dumps([fleet.attempt, hosts]).encode())
         process.stdin.close()
         if not await process.stdout.readline():
             raise RuntimeError("the bare transport could not reach the hosts")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spmd_supervisor.redraws import Redraws
+from spmd_supervisor.command.redraws import Redraws
 from spmdjob.cli.views.bars import Bars, drawn
 from spmdjob.client import HostId, LogLine
 from tests.client.test_pod_log import Kubelet, lines_from, pod_log

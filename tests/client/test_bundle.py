@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from spmd_supervisor.bundle import MAX_UNPACKED_BYTES, BadBundle, unpack
+from spmd_supervisor.install.bundle import MAX_UNPACKED_BYTES, BadBundle, unpack
 from spmdjob.client import Invalid
 from spmdjob.client.bundle import pack
 

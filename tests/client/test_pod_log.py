@@ -7,7 +7,7 @@ import pytest
 
 from spmdjob.client import HostId
 from spmdjob.client.pod_log import PodLog
-from spmdjob.gang.world import Pod
+from spmdjob.pods.status import Pod
 from tests.jobs import job
 
 

@@ -15,50 +15,50 @@ from spmdjob.cli.views.status import status_page
 from spmdjob.cli.views.summary import job_summary
 from spmdjob.cli.views.words import host_list
 from spmdjob.client import HostId, Invalid
-from spmdjob.gang.world import Pod, Trouble
+from spmdjob.decide.world import Evidence, Instance
 from tests.jobs import job
-from tests.unit.gang import Gang
+from tests.unit.rig import Rig
 
 HOSTILE = "[red]a[/red] \x1b[2J ``` <img src=x> | [link](x)"
 
 
-def page(gang, width=80):
-    pods = {host_id: host.pod for host_id, host in gang.hosts.items()}
-    return status_page(gang.job, pods, gang.now, width).plain
+def page(rig, width=80):
+    pods = {host_id: host.instance for host_id, host in rig.hosts.items()}
+    return status_page(rig.job, pods, rig.now, width).plain
 
 
 def test_status_gives_the_pace_and_where_the_time_went():
-    gang = Gang()
-    gang.step(1)
-    gang.decide(after=25)
-    gang.step(151)
-    gang.decide(after=75)
-    text = page(gang)
+    rig = Rig()
+    rig.step(1)
+    rig.decide(after=25)
+    rig.step(151)
+    rig.decide(after=75)
+    text = page(rig)
     assert "step 151, 2 steps a second" in text
     assert f"  {'█' * 48}{'░' * 16}\n  █ training 75 s   ░ starting 25 s\n" in text
 
 
 def test_a_pods_words_stay_text_in_status_list_and_summary():
-    gang = Gang(restart={"maxRestarts": 0})
-    gang.fail(1, HOSTILE, detail=f"Traceback:\n```\n# {HOSTILE}")
-    gang.settle(after=5)
-    listed = overview([gang.job], gang.now, None, namespaces=False).plain
-    summary = job_summary(gang.job, ending(gang.status, 5))
-    for text in (page(gang), listed, summary):
+    rig = Rig(restart={"maxRestarts": 0})
+    rig.fail(1, HOSTILE, detail=f"Traceback:\n```\n# {HOSTILE}")
+    rig.settle(after=5)
+    listed = overview([rig.job], rig.now, None, namespaces=False).plain
+    summary = job_summary(rig.job, ending(rig.status, 5))
+    for text in (page(rig), listed, summary):
         assert HOSTILE.replace("\x1b", "\\x1b") in text
         assert "\x1b" not in text
     rendered = MarkdownIt("commonmark").render(summary)
     assert not any(tag in rendered for tag in ("<img", "<a ", "<h1"))
-    assert "job-0-1 on node-0-1: failed first" in page(gang)
+    assert "job-0-1 on node-0-1: failed first" in page(rig)
 
 
 @pytest.mark.parametrize("width", [60, 80, 200])
 @pytest.mark.parametrize(("slices", "hosts"), [(1, 1000), (250, 4), (16, 64), (4, 2240)])
 def test_the_map_of_a_large_job_fits_a_screen_and_names_the_odd_host(slices, hosts, width):
     large = job(slices=slices, hosts=hosts)
-    pods = {i: Pod(i, "", 0, 0, "n", running=True) for i in large.spec.shape.host_ids()}
+    pods = {i: Instance(i, "", 0, 0, "n", running=True) for i in large.spec.shape.host_ids()}
     odd = HostId(slices // 2, 3)
-    pods[odd] = Pod(odd, "", 0, 0, "bad", obstacle=Trouble("ImagePull", ""))
+    pods[odd] = Instance(odd, "", 0, 0, "bad", obstacle=Evidence("ImagePull", ""))
     lines = status_page(large, pods, 0, width).plain.partition("Hosts")[2].splitlines()
     assert len(lines) <= 20
     assert max(map(len, lines)) <= width

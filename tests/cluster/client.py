@@ -8,6 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.jobs import eventually, manifest
+from tests.kubernetes_requests import Requests
 from tests.testcluster import images, pki
 from tests.testcluster.commands import module, namespace_init, run
 from tests.testcluster.layout import CONTROL_PLANE, ROOT, RUN, SHARED
@@ -22,7 +23,7 @@ def _enter_network():
             raise OSError(ctypes.get_errno(), "cannot enter the cluster's network")
 
 
-class Cluster:
+class Cluster(Requests):
     def __init__(self):
         # One thread lives in the cluster's network. The rest of the test run stays outside.
         self._inside = ThreadPoolExecutor(1, initializer=_enter_network)
@@ -38,23 +39,7 @@ class Cluster:
 
     def _request(self, method, path, body):
         connection = http.client.HTTPSConnection(CONTROL_PLANE, 6443, context=self._tls, timeout=60)
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        try:
-            connection.request(method, path, body and json.dumps(body), {"Content-Type": kind})
-            response = connection.getresponse()
-            return response.status, response.read().decode(errors="replace")
-        finally:
-            connection.close()
-
-    def send(self, method, path, body=None):
-        status, text = self.request(method, path, body)
-        assert status < 300, text
-        return json.loads(text)
-
-    def get(self, path):
-        status, text = self.request("GET", path)
-        assert status in (200, 404), text
-        return json.loads(text) if status == 200 else None
+        return self.exchange(connection, method, path, body)
 
     def run(self, *command, **options):
         return run(RUN, *command, cwd=ROOT, **options)

@@ -1,8 +1,8 @@
-"""Faults of the network."""
+"""Breaking the network."""
 
 import contextlib
 
-from spmd_supervisor import wire
+from spmd_supervisor.protocol import wire
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Trains in the JAX image, and meets the fault named by its Nth argument in attempt N."""
+"""Trains in the JAX image, and meets the mishap named by its Nth argument in attempt N."""
 
 import itertools
 import json
@@ -16,7 +16,7 @@ from spmd.jax import Checkpointer, Loader, make_mesh
 
 JOB, ATTEMPT = os.environ["SPMD_JOB"], int(os.environ["SPMD_ATTEMPT"])
 HOST = int(os.environ["SPMD_PROCESS_ID"])
-FAULT = [*sys.argv[1:], None][ATTEMPT]
+MISHAP = [*sys.argv[1:], None][ATTEMPT]
 
 
 def wait_for(name):
@@ -24,20 +24,20 @@ def wait_for(name):
         time.sleep(0.05)
 
 
-def meet_fault(save):
-    Path(f"{FAULT}.{HOST}").touch()
-    while FAULT == "eviction":
+def meet_mishap(save):
+    Path(f"{MISHAP}.{HOST}").touch()
+    while MISHAP == "eviction":
         save()  # Until the SIGTERM comes, when it saves and exits.
         time.sleep(0.05)
     if HOST == 0:
         return
-    if FAULT == "sigkill":
+    if MISHAP == "sigkill":
         os.kill(os.getpid(), signal.SIGKILL)
-    if FAULT == "oom":
+    if MISHAP == "oom":
         list(b"x" * 2**26 for _ in itertools.count())  # noqa: C400
-    if FAULT != "exception":
-        wait_for(f"{FAULT}.go")
-    raise RuntimeError(FAULT)
+    if MISHAP != "exception":
+        wait_for(f"{MISHAP}.go")
+    raise RuntimeError(MISHAP)
 
 
 def add_noise(example, seed):
@@ -64,7 +64,7 @@ with Checkpointer(f"{JOB}.checkpoints", every=4) as checkpoints:
             with open(f"{JOB}.rows", "a") as log:
                 print(json.dumps([step, seen]), file=log)
         checkpoints.save(step, weights)
-        if FAULT and step == 7 * ATTEMPT + 6:
-            meet_fault(lambda step=step, weights=weights: checkpoints.save(step, weights))
+        if MISHAP and step == 7 * ATTEMPT + 6:
+            meet_mishap(lambda step=step, weights=weights: checkpoints.save(step, weights))
 
 Path(f"{JOB}.weights.{HOST}").write_text(json.dumps(np.asarray(weights).tolist()))

@@ -8,7 +8,7 @@ from tests.jobs import eventually
 from tests.testcluster import images
 from tests.testcluster.lifecycle import OPERATOR_NAMESPACE
 
-FAULTS = ["exception", "sigkill", "oom", "eviction", "operator", "hang", "node"]
+MISHAPS = ["exception", "sigkill", "oom", "eviction", "operator", "hang", "node"]
 
 
 def test_the_weights_and_every_steps_rows_equal_an_undisturbed_runs(
@@ -17,22 +17,22 @@ def test_the_weights_and_every_steps_rows_equal_an_undisturbed_runs(
     folder = namespace.folder
     shutil.copy(Path(__file__).with_name("ordeal.py"), folder)
 
-    def submit(name, *faults):
+    def submit(name, *mishaps):
         return namespace.submit(
             name,
             **two_host_pools,
             image=images.JAX,
-            command=["python", "ordeal.py", *faults],
+            command=["python", "ordeal.py", *mishaps],
             restart={"maxRestarts": 1},
             template=namespace.template({"resources": {"limits": {"memory": "1Gi"}}}),
         )
 
-    def comes_to(fault):
-        job.until(lambda: (folder / f"{fault}.1").exists() or job.status.get("phase") == "Failed")
-        job.reaches("Running", attempt=FAULTS.index(fault))
+    def comes_to(mishap):
+        job.until(lambda: (folder / f"{mishap}.1").exists() or job.status.get("phase") == "Failed")
+        job.reaches("Running", attempt=MISHAPS.index(mishap))
 
     submit("calm").reaches("Succeeded")
-    job = submit("job", *FAULTS)
+    job = submit("job", *MISHAPS)
     comes_to("eviction")
     job.evict("0-1")
 
@@ -43,7 +43,7 @@ def test_the_weights_and_every_steps_rows_equal_an_undisturbed_runs(
 
     comes_to("hang")
     job.patch(progress={"timeoutSeconds": 5})
-    job.reaches(attempt=FAULTS.index("node"))
+    job.reaches(attempt=MISHAPS.index("node"))
     job.patch(progress={"timeoutSeconds": None})
 
     comes_to("node")

@@ -143,7 +143,7 @@ def test_a_pod_of_another_job_can_neither_order_a_supervisor_nor_read_it(namespa
         command=script(f"""
             import socket
             sys.path.append("/spmdjob")
-            from spmd_supervisor import wire
+            from spmd_supervisor.protocol import wire
             own = dict(v.split("=", 1) for v in open("/proc/1/environ").read().split("\\0") if v)
             claim = wire.Credentials(own["SPMD_SUPERVISOR_SECRET"], {job.uids()["0-0"]!r})
             stream = socket.create_connection(("job-0-0.job", wire.PORT)).makefile("rwb")

@@ -3,7 +3,7 @@
 import json
 
 from spmdjob.api.status import parse_time
-from spmdjob.gang.traffic import MOST_AT_A_TIME
+from spmdjob.cluster.traffic import MOST_AT_A_TIME
 from tests.jobs import env, eventually, script
 from tests.testcluster import images
 from tests.testcluster.control_plane import AUDIT_LOG

@@ -13,14 +13,14 @@ from tests.testcluster.layout import ROOT
 STEPS = {"stepPattern": r"step (\d+)"}
 
 
-def plain_jax(fault):
+def plain_jax(mishap):
     """A loop of collectives that knows nothing of spmdjob. In attempt 0, host 1 goes wrong."""
     return script(f"""
         import jax
         from jax.experimental import multihost_utils
         jax.distributed.initialize()
         def read_batch(step):
-            if (host, attempt, step) == (1, 0, 3): {fault}
+            if (host, attempt, step) == (1, 0, 3): {mishap}
         for step in range(6):
             read_batch(step)
             multihost_utils.process_allgather(step)
@@ -38,16 +38,17 @@ def brief(failure):
     return failure["kind"], failure.get("host"), failure["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "reason", "summary"),
+    ("mishap", "reason", "summary"),
     [
         ("raise ValueError('bad row')", "Exception", "ValueError: bad row"),
         ("sys.exit(3)", "ExitCode", "exit code 3"),
         ("os.kill(os.getpid(), 9)", "Signal", "killed by signal SIGKILL"),
     ],
 )
-def test_one_jax_host_fails_and_costs_one_restart(run, fault, reason, summary):
-    job = run(hosts=3, command=plain_jax(fault), progress=STEPS)
+def test_one_jax_host_fails_and_costs_one_restart(run, mishap, reason, summary):
+    job = run(hosts=3, command=plain_jax(mishap), progress=STEPS)
     status = job.ends(0)
     assert (status["attempt"], status["restarts"], status["step"]) == (1, 1, 5)
     (failure,) = status["failures"]
@@ -56,13 +57,14 @@ def test_one_jax_host_fails_and_costs_one_restart(run, fault, reason, summary):
     assert f"host job-0-1 failed at step 2: {summary}" in job.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "words"),
+    ("mishap", "words"),
     [("forever()", " in read_batch\n"), ("sys.exit(0)", " in shutdown\n")],
     ids=["stuck in a read", "exits 0 early"],
 )
-def test_a_jax_host_that_holds_the_others_up_is_shown_first(run, fault, words):
-    job = run(hosts=3, command=plain_jax(fault), progress=STEPS | {"timeoutSeconds": 4})
+def test_a_jax_host_that_holds_the_others_up_is_shown_first(run, mishap, words):
+    job = run(hosts=3, command=plain_jax(mishap), progress=STEPS | {"timeoutSeconds": 4})
     status = job.ends(0)
     failure = status["failures"][0]
     assert brief(failure) == ("Stall", 1, "Stalled")
@@ -72,6 +74,7 @@ def test_a_jax_host_that_holds_the_others_up_is_shown_first(run, fault, words):
     assert "process_allgather" in others
 
 
+@pytest.mark.slow
 def test_a_host_that_has_exited_0_while_the_rest_block_is_named(run):
     policy = {"progress": STEPS | {"timeoutSeconds": 2}, "restart": {"maxRestarts": 0}}
     status = run(**in_step("print('step 1\\nstep 2'); host == 2 or forever()"), **policy).ends(1)
@@ -79,6 +82,7 @@ def test_a_host_that_has_exited_0_while_the_rest_block_is_named(run):
     assert "it has exited 0, unlike the others" in status["message"]
 
 
+@pytest.mark.slow
 def test_a_stall_is_only_reported_by_default_and_equal_hosts_are_not_blamed(run):
     # Blocked on one line, so that every host's stack is the same whenever it is taken.
     body = """
@@ -96,6 +100,7 @@ def test_a_stall_is_only_reported_by_default_and_equal_hosts_are_not_blamed(run)
     assert status["timeSpent"]["stalled"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", ["", "print('step 1\\nstep 2')"], ids=["start-up", "same step"])
 def test_a_script_that_always_fails_ends_after_max_restarts(run, steps):
     body = f"""
@@ -113,18 +118,21 @@ def test_a_script_that_always_fails_ends_after_max_restarts(run, steps):
     assert first == second != last, "processes are restarted first, and pods only later"
 
 
+@pytest.mark.slow
 def test_progress_starts_the_count_again(run):
     body = "print('step', attempt); sys.exit(attempt < 3)"
     status = run(command=script(body), progress=STEPS, restart={"maxRestarts": 1}).ends(0)
     assert status["restarts"] == 3
 
 
+@pytest.mark.slow
 def test_a_fatal_exit_code_ends_a_jax_job_at_once(run):
     job = run(hosts=2, command=plain_jax("sys.exit(42)"), restart={"fatalExitCodes": [42]})
     status = job.ends(1)
     assert (status["attempt"], status["reason"]) == (0, "FatalExitCode")
 
 
+@pytest.mark.slow
 def test_a_jax_job_succeeds_though_host_0_finishes_long_before_the_others(run):
     body = """
         import atexit, jax
@@ -174,6 +182,7 @@ def test_only_a_killed_supervisor_is_replaced_unless_the_mode_is_recreate(run, m
     assert [host for host, (old, new) in enumerate(pids) if old == new] == kept
 
 
+@pytest.mark.slow
 def test_the_failure_demo_explains_its_failure_and_resumes(run):
     spec = yaml.safe_load((ROOT / "examples/failure/job.yaml").read_text())["spec"]
     job = run(**spec | {"command": ["python", str(ROOT / spec["command"][1])]})
@@ -183,6 +192,7 @@ def test_the_failure_demo_explains_its_failure_and_resumes(run):
     assert job.log.count("step 0 loss") == 1
 
 
+@pytest.mark.slow
 def test_a_sigterm_from_elsewhere_makes_the_job_resume_and_not_succeed(run, tmp_path):
     job = run(
         hosts=2,
@@ -207,6 +217,7 @@ def test_a_sigterm_from_elsewhere_makes_the_job_resume_and_not_succeed(run, tmp_
     assert f"resumed at {status['step'] - 2}\n" in job.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loop",
     ["Loader(Rows(), mesh, batch_size=2)", "feed((Rows()[n][None] for n in range(9999)), mesh)"],

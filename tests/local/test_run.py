@@ -23,6 +23,7 @@ STUBBORN = script("""
 """)
 
 
+@pytest.mark.slow
 def test_the_example_has_the_same_losses_on_four_hosts_as_in_one_process(run):
     spec = yaml.safe_load((ROOT / "examples/lm/job.yaml").read_text())["spec"]
     command = ["python", str(ROOT / spec["command"][1]), "--steps", "8"]
@@ -36,6 +37,7 @@ def test_the_example_has_the_same_losses_on_four_hosts_as_in_one_process(run):
     assert losses(together.log) == pytest.approx(alone, abs=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_bare_initialize_works_twice_on_loopback_only_and_workers_do_not_join(run, tmp_path):
     (tmp_path / "train.py").write_text("""if True:
@@ -84,6 +86,7 @@ def test_a_tpu_job_gets_cpu_devices_and_no_tpu_variables(run):
     assert [seen[name] for name in names] == ["cpu", "4", "4", "1/1", "kept"]
 
 
+@pytest.mark.slow
 def test_a_script_with_flags_runs_as_several_processes_on_each_gpu_host(run):
     body = """
         import argparse, jax
@@ -127,6 +130,7 @@ def test_output_keeps_its_stream_its_bytes_and_its_hosts_name(tmp_path):
     assert b"\x1b" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_pager_that_stops_reading_loses_no_output(tmp_path):
     """The output fits in the pipes, so the job ends, and its pods pass their time to end in."""
     job = manifest(command=["seq", "25000"])
@@ -164,6 +168,7 @@ def test_a_value_from_the_cluster_must_come_from_the_caller(run):
     assert "| a$$b\n" in given.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
 def test_no_process_outlives_the_command(run, name):
     job = run(hosts=2, command=STUBBORN)

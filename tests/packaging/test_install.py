@@ -10,7 +10,9 @@ from tests.jobs import manifest, script
 from tests.testcluster.commands import run
 from tests.testcluster.layout import ROOT
 
-USES_THE_RUNTIME = script("import spmd.axes; print('host', host, 'found', spmd.__file__)")
+pytestmark = pytest.mark.slow
+
+USES_THE_RUNTIME = script("import spmd.layout.axes; print('host', host, 'found', spmd.__file__)")
 
 
 def as_wheel(folder):

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import subprocess
 
 import pytest
@@ -10,29 +9,18 @@ import yaml
 from typer.main import get_command
 
 from spmdjob.cli.main import app
-from tests.testcluster.commands import run
+from tests.testcluster import machine
 from tests.testcluster.layout import ROOT, TOOLS
 
 WORKFLOWS = [*ROOT.glob(".github/workflows/*.yaml"), ROOT / "examples/ci/github-actions.yaml"]
 
 
-@pytest.fixture
-def actionlint(tmp_path):
-    """The test cluster's, if its tools are complete. Another worker may be installing them."""
-    pins, installed = (ROOT / "constraints/cluster.txt").read_text(), TOOLS / "cluster.txt"
-    if installed.exists() and installed.read_text() == pins:
-        return TOOLS / "bin" / "actionlint"
-    if not shutil.which("micromamba"):
-        pytest.skip("installing actionlint needs micromamba")
-    channel = ["--override-channels", "--channel", "conda-forge"]
-    pin = re.search(r"actionlint=\S+", pins)[0]
-    run("micromamba", "create", "--yes", "--prefix", tmp_path / "tools", *channel, pin)
-    return tmp_path / "tools" / "bin" / "actionlint"
-
-
-def test_the_workflows_pass_actionlint(actionlint):
+def test_the_workflows_pass_actionlint():
+    if obstacle := machine.tools_obstacle():
+        pytest.skip(obstacle)
+    machine.install_tools()
     # Without the linters that it would use only on machines that happen to have them.
-    command = [actionlint, "-shellcheck=", "-pyflakes=", *WORKFLOWS]
+    command = [TOOLS / "bin" / "actionlint", "-shellcheck=", "-pyflakes=", *WORKFLOWS]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert ended.returncode == 0, ended.stdout + ended.stderr
 

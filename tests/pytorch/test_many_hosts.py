@@ -184,19 +184,19 @@ def test_the_plain_state_dict_loads_into_the_unwrapped_model_with_the_trained_we
     assert resumed[0]["export_error"] < 1e-3
 
 
-def failures(arguments, accelerator, **options):
+def outputs_of_failing(arguments, accelerator, **options):
     with hosts.started(arguments, accelerator, **options) as running:
         assert [host.process.wait() for host in running] == [1] * len(running)
         return [host.output for host in running]
 
 
 def test_two_separate_v3_8s_are_refused_as_one_mesh():
-    for output in failures(command(), "v3-8", copies=2):
+    for output in outputs_of_failing(command(), "v3-8", copies=2):
         assert "the job's 2 processes do not form one mesh" in output
 
 
 def test_with_no_supervisor_a_hosts_exception_ends_the_hosts_that_wait_for_it():
-    waiting, failed = failures(command(["raise_on", 0]), "v4-16", variables=ssh_loop)
+    waiting, failed = outputs_of_failing(command(["raise_on", 0]), "v4-16", variables=ssh_loop)
     assert "KeyError: 'no such file'" in failed
     assert "PeerError: process 1 on " in waiting
     assert waiting.rstrip().endswith("failed: KeyError: 'no such file'")

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from spmd.axes import Axis
+from spmd.layout.axes import Axis
 from spmd.layout.links import kind_wired_like, wraparound
 from spmdjob.local.plan import CannotRunLocally, local_shape
 from tests.jobs import job, mesh

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from spmd.axes import Axis, encode_axes, fit_axes, requested_axes
+from spmd.layout.axes import Axis, encode_axes, fit_axes, requested_axes
 
 
 def refusal(sizes, devices, slices=1):

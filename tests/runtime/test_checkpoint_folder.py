@@ -76,6 +76,7 @@ def entries(store, but=()):
     return {name.split("/")[0] for name in store.files() if name not in but}
 
 
+@pytest.mark.slow
 def test_a_killed_save_is_written_again_and_the_users_files_outlive_it_all(store):
     for name, data in THEIRS.items():
         store.put(name, data)
@@ -93,6 +94,7 @@ def test_a_killed_save_is_written_again_and_the_users_files_outlive_it_all(store
     assert entries(store, but=theirs) == {"4", "5"}
 
 
+@pytest.mark.slow
 def test_a_step_whose_place_is_taken_is_refused_on_every_host(store):
     store.put("1/state/weights", b"mine")
     first, second = count(store, 1, hosts=2)
@@ -103,6 +105,7 @@ def test_a_step_whose_place_is_taken_is_refused_on_every_host(store):
     assert entries(store, but=["1/state/weights"]) == {"0"}
 
 
+@pytest.mark.slow
 def test_an_unfinished_save_from_before_claims_is_known_by_its_record(store):
     draft = ".orbax-checkpoint-tmp" if isinstance(store, OnDisk) else ""
     for step in (0, 8):
@@ -114,6 +117,7 @@ def test_an_unfinished_save_from_before_claims_is_known_by_its_record(store):
     assert not any(name.endswith("half") for name in store.files())
 
 
+@pytest.mark.slow
 def test_the_empty_objects_that_stand_for_folders_in_a_bucket_are_not_in_the_way(served):
     store = InBucket(served)
     for name in ("", "0/", "1/", "1/state/", "1/data/", "1/state/d/", "1/state/d/half"):

@@ -12,8 +12,10 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from spmd import reporting
 from spmd.jax import Checkpointer, Loader, feed
+from spmd.loop import current
+from spmd.loop.reporting import Reporter
+from spmd.loop.training import TrainingLoop
 from tests.runtime.launcher import run, started
 from tests.runtime.programs import training
 
@@ -41,17 +43,20 @@ def stopped(tmp_path_factory):
     return folder, hosts, steps_in(folder)
 
 
+@pytest.mark.slow
 def test_sigterm_on_one_host_makes_all_save_the_same_step_and_stop(stopped):
     _, hosts, saved = stopped
     assert saved[-1] >= 9
     assert [max(map(int, host["history"])) for host in hosts] == [saved[-1]] * 4
 
 
+@pytest.mark.slow
 def test_a_folder_that_a_host_does_not_share_is_found_at_the_start(stopped):
     for host in stopped[1]:
         assert "not shared: process 3 on" in host["unshared"]
 
 
+@pytest.mark.slow
 def test_four_hosts_resume_as_two_on_another_mesh_like_an_unbroken_run(stopped, mesh, tmp_path):
     folder, hosts, saved = stopped
     epochs = saved[-1] // STEPS_PER_EPOCH + 2
@@ -63,6 +68,7 @@ def test_four_hosts_resume_as_two_on_another_mesh_like_an_unbroken_run(stopped, 
     assert_same_run(hosts[0]["history"] | resumed[0]["history"] | on_one_device, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preemption_service", ["true", "false"])
 def test_sigterm_in_an_endless_evaluation_saves_the_last_step(preemption_service, tmp_path):
     environment = {"JAX_ENABLE_PREEMPTION_SERVICE": preemption_service}
@@ -70,6 +76,7 @@ def test_sigterm_in_an_endless_evaluation_saves_the_last_step(preemption_service
     assert steps_in(tmp_path) == [7, 9]
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_save_leaves_the_last_good_checkpoint(mesh, tmp_path):
     folder = tmp_path / "killed"
     with started([*TRAIN, folder, "--accident=kill"], 2) as hosts:
@@ -113,9 +120,8 @@ def test_a_loop_that_skips_calls_saves_at_the_first_one_past_each_interval(tmp_p
 def test_the_step_that_is_saved_is_reported_though_another_loop_was_left_open(
     mesh, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(reporting, "progress", reporting._Progress())
-    with (tmp_path / "progress").open("w") as note, Checkpointer(tmp_path / "run") as checkpoints:
-        monkeypatch.setattr(reporting, "_open_note", lambda name: note.fileno())
+    monkeypatch.setattr(current, "_LOOP", TrainingLoop(Reporter({"SPMD_NOTES_DIR": str(tmp_path)})))
+    with Checkpointer(tmp_path / "run") as checkpoints:
         next(peek := iter(Loader(range(6), mesh, 2)))
         for step, _, _ in Loader(range(20), mesh, 2):
             checkpoints.save(step, np.zeros(1))

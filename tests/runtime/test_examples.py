@@ -9,6 +9,8 @@ import yaml
 from tests.jobs import losses
 from tests.runtime.launcher import ROOT, outputs
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_language_model_learns_the_same_on_four_hosts_as_on_one_device():
     spec = yaml.safe_load((ROOT / "examples/lm/job.yaml").read_text())["spec"]

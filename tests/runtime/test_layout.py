@@ -25,8 +25,8 @@ def attribute(mesh, name):
 def walk_every_flow(rings, sides, wraps):
     flows = Counter()
     for ring in rings:
-        for i, step in itertools.product(range(len(ring)), (1, -1)):
-            at, goal = list(ring[i]), ring[(i + step) % len(ring)]
+        for i, hop in itertools.product(range(len(ring)), (1, -1)):
+            at, goal = list(ring[i]), ring[(i + hop) % len(ring)]
             for direction, side in enumerate(sides):
                 distance = goal[direction] - at[direction]
                 way = 1 if distance > 0 else -1

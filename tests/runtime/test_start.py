@@ -4,6 +4,8 @@ import pytest
 
 from tests.runtime.launcher import outputs, run, started
 
+pytestmark = pytest.mark.slow
+
 START = ("-m", "tests.runtime.programs.starting")
 
 
@@ -73,7 +75,7 @@ def test_a_host_that_raises_exits_with_1_while_its_peer_still_runs():
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("spmd, spmd.axes", "numpy"),
+        ("spmd, spmd.layout.axes", "numpy"),
         (
             "spmd.rows.loader, spmd.rows.feed, spmd.layout.mesh, spmd.checkpoints.checkpointer",
             "jax",

@@ -11,15 +11,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from spmd_supervisor import wire
+from spmd_supervisor.protocol import wire
+from spmdjob.api.revision import revision
 from spmdjob.cluster.keys import job_secret
-from spmdjob.gang.names import revision
 from tests.jobs import env, manifest, mesh, script
 from tests.pytorch.hosts import PYTHON as TORCH_PYTHON
 from tests.stored import surface
 from tests.supervisor.conftest import CREDENTIALS, Connection, Supervised
 from tests.testcluster.layout import ROOT
-from tests.unit.gang import Gang
+from tests.unit.rig import Rig
 
 # PyTorch writes the folder's path into the checkpoint, so this one says nothing of the machine.
 CHECKPOINTS = Path("/tmp/spmdjob-sample")
@@ -105,18 +105,18 @@ def finished_job():
 
 def restarting_job():
     """The operator's own decisions, about hosts that are made up."""
-    gang = Gang(
+    rig = Rig(
         env=env(RATE="0.1"),
         mesh=mesh(data=(2, 2), fsdp=-1),
         capacity={"spot": True},
         template={"spec": {"serviceAccountName": "trainer"}},
     )
-    gang.step(40)
-    gang.decide(after=60)
-    gang.fail(3, "ValueError: record 4711 has no label", detail="Traceback (most recent call last)")
-    gang.decide(after=1)
-    sample = {"revision": revision(gang.job), "secret": job_secret(b"key", "uid")}
-    return json.dumps({"job": gang.job.to_json(), **sample}, indent=2) + "\n"
+    rig.step(40)
+    rig.decide(after=60)
+    rig.fail(3, "ValueError: record 4711 has no label", detail="Traceback (most recent call last)")
+    rig.decide(after=1)
+    sample = {"revision": revision(rig.job.spec), "secret": job_secret(b"key", "uid")}
+    return json.dumps({"job": rig.job.to_json(), **sample}, indent=2) + "\n"
 
 
 class Tapped(Connection):

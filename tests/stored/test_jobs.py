@@ -5,7 +5,7 @@ import json
 from spmdjob.api.job import SPMDJob
 from spmdjob.cluster.keys import job_secret
 from tests.stored import as_far_as, every_sample
-from tests.unit.gang import Gang
+from tests.unit.rig import Rig
 
 
 def read_whole(stored):
@@ -24,17 +24,17 @@ def test_a_finished_job_is_read_whole(sample):
 
 @every_sample("restarting.json")
 def test_a_restart_goes_on_with_its_cause_and_on_the_same_pods(sample):
-    stored, gang = json.loads(sample.read_text()), Gang()
-    gang.job = read_whole(stored["job"])
-    gang.shape, gang.now = gang.job.spec.shape, gang.status.recovery.stop.since + 1
-    for number in range(len(gang.ids)):
-        gang.pod(number, revision=stored["revision"])
-    pods = [host.pod for host in gang.hosts.values()]
-    gang.settle()
-    gang.start()
-    assert (gang.status.attempt, gang.status.restarts) == (1, 1)
-    assert [(f.slice, f.host, f.step) for f in gang.status.failures] == [(1, 1, 40)]
-    assert [host.pod for host in gang.hosts.values()] == pods
+    stored, rig = json.loads(sample.read_text()), Rig()
+    rig.job = read_whole(stored["job"])
+    rig.shape, rig.now = rig.job.spec.shape, rig.status.recovery.stop.since + 1
+    for number in range(len(rig.ids)):
+        rig.instance(number, revision=stored["revision"])
+    pods = [host.instance for host in rig.hosts.values()]
+    rig.settle()
+    rig.start()
+    assert (rig.status.attempt, rig.status.restarts) == (1, 1)
+    assert [(f.slice, f.host, f.step) for f in rig.status.failures] == [(1, 1, 40)]
+    assert [host.instance for host in rig.hosts.values()] == pods
 
 
 @every_sample("restarting.json")

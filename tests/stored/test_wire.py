@@ -2,7 +2,7 @@
 
 import json
 
-from spmd_supervisor import wire
+from spmd_supervisor.protocol import wire
 from tests.stored import as_far_as, every_sample
 
 

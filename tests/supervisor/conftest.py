@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from spmd_supervisor import __main__ as entry
-from spmd_supervisor import wire
-from spmd_supervisor.launch import POD_UID_VARIABLE, SECRET_VARIABLE, Launch
+from spmd_supervisor.protocol import wire
+from spmd_supervisor.protocol.setup import POD_UID_VARIABLE, SECRET_VARIABLE, Setup
 from tests.jobs import eventually
 
 CREDENTIALS = wire.Credentials("secret", "uid")
@@ -48,11 +48,11 @@ class Supervised:
         variables |= {"JAX_NUM_PROCESSES": "1", "JAX_PROCESS_ID": "0"}
         with socket.create_server(("127.0.0.1", 0)) as listener, (folder / "log").open("wb") as log:
             self.port = listener.getsockname()[1]
-            launch = Launch(
+            setup = Setup(
                 processes, ["SPMD_PROCESS_ID"], processes=processes, listen_fd=listener.fileno()
             )
             self.process = subprocess.Popen(
-                [python, "-I", "-S", entry.__file__, launch.to_json(), *command],
+                [python, "-I", "-S", entry.__file__, setup.to_json(), *command],
                 cwd=folder,
                 env=os.environ | variables | env,
                 stdin=subprocess.PIPE,

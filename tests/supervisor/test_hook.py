@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import spmd_supervisor
-from spmd_supervisor import wire
-from spmd_supervisor.wire import IDLE, RUN
+from spmd_supervisor.protocol import wire
+from spmd_supervisor.protocol.wire import IDLE, RUN
 from tests.jobs import script
 
 # Enough of JAX for the hook to act on, on Pythons that JAX has left behind. Like the real one, it

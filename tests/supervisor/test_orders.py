@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 
-from spmd_supervisor import wire
-from spmd_supervisor.names import neighbours
-from spmd_supervisor.wire import EXIT, IDLE, RUN, RUNNING, STOP
+from spmd_supervisor.command.names import neighbours
+from spmd_supervisor.protocol import wire
+from spmd_supervisor.protocol.wire import EXIT, IDLE, RUN, RUNNING, STOP
 from tests.jobs import is_alive, script
 from tests.supervisor.conftest import CREDENTIALS, Connection
 

@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
-from spmd_supervisor import processes, wire
-from spmd_supervisor.wire import IDLE, RUN, STOP
+from spmd_supervisor.command import processes
+from spmd_supervisor.protocol import wire
+from spmd_supervisor.protocol.wire import IDLE, RUN, STOP
 from tests.jobs import eventually, is_alive, script
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can adopt orphans")

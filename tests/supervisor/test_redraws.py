@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from spmd_supervisor.redraws import BREAK
+from spmd_supervisor.command.redraws import BREAK
 from tests.jobs import eventually
 
 DRAWS = """
 import itertools, os, sys, time
-from spmd_supervisor.output import Output
+from spmd_supervisor.command.output import Output
 output = Output(int(sys.argv[1]), to_container_log=True)
 for number in itertools.count():
     os.write(output.streams[0][0], b"\\r%d it" % number)

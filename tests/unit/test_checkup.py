@@ -9,9 +9,9 @@ from spmdjob.api.shape import FIRST_HOST
 from spmdjob.api.status import Operator, Status
 from spmdjob.checkup import install, pools, quota, resources
 from spmdjob.errors import Invalid
-from spmdjob.gang import manifests
-from spmdjob.gang.names import GKE
-from spmdjob.gang.scheduling import Site
+from spmdjob.pods import manifests
+from spmdjob.pods.names import GKE
+from spmdjob.pods.scheduling import Site
 from tests.jobs import job
 
 V5E = {f"{GKE}/gke-tpu-accelerator": "tpu-v5-lite-podslice", f"{GKE}/gke-tpu-topology": "4x4"}

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from spmdjob.link.connection import Connection
+from spmdjob.control.connection import Connection
 
 
 @contextlib.asynccontextmanager

@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import hmac
 import json
+from dataclasses import replace
 
 import pytest
 
-from spmd_supervisor import wire
+from spmd_supervisor.protocol import wire
 from spmdjob.api.shape import FIRST_HOST
-from spmdjob.gang.world import Pod
-from spmdjob.link import Links
+from spmdjob.control.links import Links
+from spmdjob.decide.world import Instance, Node
+from tests.unit.rig import PEER_ERROR
 
-POD = Pod(FIRST_HOST, "uid", 0, 0, address="127.0.0.1", running=True)
+INSTANCE = Instance(FIRST_HOST, "uid", 0, 0, address="127.0.0.1", running=True)
 
 
 async def hear(line, secret):
@@ -27,10 +29,10 @@ async def hear(line, secret):
             await reader.read()
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
-        pods = [(POD, server.sockets[0].getsockname()[1])]
+        instances = [(replace(INSTANCE, port=server.sockets[0].getsockname()[1]), Node())]
         with contextlib.closing(Links("secret", 60, lambda: None)) as links:
             while True:
-                host = links.hosts(pods)[FIRST_HOST]
+                host = links.hosts(instances)[FIRST_HOST]
                 if host.report or host.link_error != "not yet dialled":
                     return host
                 await asyncio.sleep(0.01)
@@ -53,11 +55,17 @@ def test_version_1_of_the_wire_stays_as_it_is():
         b'{"attempt":2,"state":"idle","step":7,"source":"runtime","failure":'
         b'{"reason":"Exception","time":1.5,"exit_code":1,"summary":"KeyError"}}\n'
     )
-    fault = wire.Fault(wire.EXCEPTION, 1.5, 1, "KeyError")
-    expected = wire.Report(2, wire.IDLE, failure=fault, step=7, source=wire.RUNTIME)
+    failure = wire.Failure(wire.EXCEPTION, 1.5, 1, "KeyError", about_a_peer=False)
+    expected = wire.Report(2, wire.IDLE, failure=failure, step=7, source=wire.RUNTIME)
     assert asyncio.run(hear(line, "secret")).report == expected
     proof = hmac.new(b"secret", b"Answer uid nonce", "sha256").hexdigest()
     assert wire.Credentials("secret", "uid").prove(wire.Answer, "nonce") == proof
+
+
+@pytest.mark.parametrize(("said", "heard"), [({}, True), ({"about_a_peer": False}, False)])
+def test_a_failure_is_classified_here_only_if_its_supervisor_has_not_done_so(said, heard):
+    failure = {"reason": "Exception", "time": 1, "exit_code": 1, "summary": PEER_ERROR} | said
+    assert asyncio.run(hear(report(failure=failure), "secret")).report.failure.about_a_peer is heard
 
 
 def test_another_jobs_pod_at_the_same_address_is_not_believed():

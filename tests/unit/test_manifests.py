@@ -6,12 +6,13 @@ import sys
 
 import pytest
 
-from spmd_supervisor.launch import Launch, altered_identity, expand, prepare
+from spmd_supervisor.command.environment import altered_identity, expand, prepare
+from spmd_supervisor.protocol.setup import Setup
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import Recovery, Status
-from spmdjob.gang import manifests
-from spmdjob.gang.scheduling import Site
-from spmdjob.gang.variables import host_lists
+from spmdjob.pods import manifests
+from spmdjob.pods.scheduling import Site
+from spmdjob.pods.variables import host_lists
 from tests.jobs import env, job
 
 SITE = Site("operator")
@@ -104,8 +105,8 @@ def test_capacity_gives_gkes_selectors_and_tolerations(capacity, labels, taints)
 
 
 def as_the_supervisor_sees(container, **changed):
-    launch = Launch.from_json(container["command"][-1])
-    return launch, {entry["name"]: entry.get("value") for entry in container["env"]} | changed
+    setup = Setup.from_json(container["command"][-1])
+    return setup, {entry["name"]: entry.get("value") for entry in container["env"]} | changed
 
 
 @pytest.mark.parametrize(
@@ -117,8 +118,8 @@ def test_each_process_of_a_gpu_host_sees_its_own_devices(visible, shares):
         pod((0, 1), accelerator="nvidia-l4", hosts=2, devicesPerHost=4, processesPerHost=2)
     )
     assert container["resources"]["limits"] == {"nvidia.com/gpu": "4"}
-    launch, inherited = as_the_supervisor_sees(container, **visible)
-    seen = [prepare(launch, [], inherited, {}, index)[1] for index in range(2)]
+    setup, inherited = as_the_supervisor_sees(container, **visible)
+    seen = [prepare(setup, [], inherited, {}, index)[1] for index in range(2)]
     assert [one["CUDA_VISIBLE_DEVICES"] for one in seen] == shares
     assert [(one["JAX_PROCESS_ID"], one["JAX_NUM_PROCESSES"]) for one in seen] == [
         ("2", "4"),
@@ -229,10 +230,10 @@ def test_references_expand_as_in_kubernetes(text, expanded):
 
 
 def test_a_variable_sees_earlier_ones_but_not_the_images_and_a_secret_stays_as_it_is():
-    launch = Launch(1, ["SPMD_JOB"], ["A", "B", "TOKEN", "JAX_COORDINATOR_ADDRESS"], ["TOKEN"])
+    setup = Setup(1, ["SPMD_JOB"], ["A", "B", "TOKEN", "JAX_COORDINATOR_ADDRESS"], ["TOKEN"])
     inherited = {"SPMD_JOB": "j", "HOME": "/root", "JAX_COORDINATOR_ADDRESS": "mine:1"}
     inherited |= {"A": "$(SPMD_JOB)$(SPMD_ATTEMPT)$(B)", "B": "$(A)$(HOME)", "TOKEN": "$$(A)"}
     of_attempt = {"SPMD_ATTEMPT": "2", "JAX_COORDINATOR_ADDRESS": "ours:1"}
-    command, seen = prepare(launch, ["$(B)", "$(TOKEN)"], inherited, of_attempt)
+    command, seen = prepare(setup, ["$(B)", "$(TOKEN)"], inherited, of_attempt)
     assert command == ["j2$(B)$(HOME)", "$$(A)"]
     assert seen["JAX_COORDINATOR_ADDRESS"] == "mine:1"

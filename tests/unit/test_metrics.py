@@ -1,5 +1,6 @@
 """What the metrics make of a job's life, and the form of the log."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -9,15 +10,15 @@ import pytest
 from prometheus_client import REGISTRY
 
 from spmdjob.api.status import Activity, FailureKind, Status
-from spmdjob.cluster import metrics
-from spmdjob.gang.tally import LOST, standing, tally_between
-from spmdjob.gang.world import Trouble
+from spmdjob.cluster.monitoring import metrics
+from spmdjob.cluster.monitoring.tally import LOST, standing, tally_between
+from spmdjob.decide.world import Evidence
 from tests.jobs import job
-from tests.unit.gang import Gang
-from tests.unit.simulation import Simulation
+from tests.unit.rig import Rig
+from tests.unit.simulation.scenario import Scenario
 
 
-class CountedGang(Gang):
+class CountedGang(Rig):
     def __init__(self, **spec):
         self.tallies = []
         super().__init__(**spec)
@@ -46,67 +47,67 @@ class CountedGang(Gang):
 
 
 def test_recovery_lasts_from_the_failure_until_a_step_is_made_again():
-    gang = CountedGang()
-    gang.train(50)
-    failed = gang.now
-    gang.crash()
-    gang.decide(after=20)
-    assert (gang.restarts, gang.recoveries) == ([("Workload", "Exception")], [])
-    gang.train(41)
-    recovered = gang.now
-    gang.train(51, after=30)
-    assert gang.recoveries == [pytest.approx(recovered - failed)]
+    rig = CountedGang()
+    rig.train(50)
+    failed = rig.now
+    rig.crash()
+    rig.decide(after=20)
+    assert (rig.restarts, rig.recoveries) == ([("Workload", "Exception")], [])
+    rig.train(41)
+    recovered = rig.now
+    rig.train(51, after=30)
+    assert rig.recoveries == [pytest.approx(recovered - failed)]
 
 
 def test_attempts_that_fail_before_a_step_are_one_recovery():
-    gang = CountedGang()
-    gang.train(50)
-    failed = gang.now
-    gang.crash()
-    gang.decide(after=100)
-    gang.crash()
-    gang.train(51)
-    assert len(gang.restarts) == 2
-    assert gang.recoveries == [pytest.approx(gang.now - failed)]
+    rig = CountedGang()
+    rig.train(50)
+    failed = rig.now
+    rig.crash()
+    rig.decide(after=100)
+    rig.crash()
+    rig.train(51)
+    assert len(rig.restarts) == 2
+    assert rig.recoveries == [pytest.approx(rig.now - failed)]
 
 
 def test_a_job_with_no_steps_has_recovered_when_it_runs():
-    gang = CountedGang()
-    gang.crash()
-    gang.crash()
-    assert len(gang.recoveries) == 2
-    assert standing(gang.job).training_chip_seconds == standing(gang.job).lost_chip_seconds == 0
+    rig = CountedGang()
+    rig.crash()
+    rig.crash()
+    assert len(rig.recoveries) == 2
+    assert standing(rig.job).training_chip_seconds == standing(rig.job).lost_chip_seconds == 0
 
 
 def test_a_suspension_is_no_restart_and_loses_no_chip_time_while_it_lasts():
-    gang = CountedGang()
-    gang.train(5)
-    gang.respecify(suspend=True)
+    rig = CountedGang()
+    rig.train(5)
+    rig.respecify(suspend=True)
     for _ in range(3):
-        gang.decide()
-        gang.obey()
-    gang.decide(after=10_000)
-    gang.respecify(suspend=False)
-    gang.start()
-    gang.train(6)
-    assert (gang.status.attempt, gang.restarts, gang.recoveries) == (1, [], [])
-    assert sum(sum(tally.chip_seconds.values()) for tally in gang.tallies) < 16 * 10
+        rig.decide()
+        rig.obey()
+    rig.decide(after=10_000)
+    rig.respecify(suspend=False)
+    rig.start()
+    rig.train(6)
+    assert (rig.status.attempt, rig.restarts, rig.recoveries) == (1, [], [])
+    assert sum(sum(tally.chip_seconds.values()) for tally in rig.tallies) < 16 * 10
 
 
 def test_the_failure_that_ends_a_job_is_no_restart():
-    gang = CountedGang(restart={"fatalExitCodes": [1]})
-    gang.fail(0)
-    gang.settle()
-    gang.decide()
-    assert gang.restarts == []
-    assert [tally.ending for tally in gang.tallies if tally.ending] == ["Failed"]
+    rig = CountedGang(restart={"fatalExitCodes": [1]})
+    rig.fail(0)
+    rig.settle()
+    rig.decide()
+    assert rig.restarts == []
+    assert [tally.ending for tally in rig.tallies if tally.ending] == ["Failed"]
 
 
 def test_a_reason_in_someone_elses_words_is_no_label():
-    gang = CountedGang()
-    gang.pod(1, finished=True, running=False, ending=Trouble("OutOfexample.com/x", "no room"))
-    assert gang.settle().reason == "OutOfexample.com/x"
-    assert gang.restarts == [(FailureKind.INFRASTRUCTURE, "Other")]
+    rig = CountedGang()
+    rig.instance(1, finished=True, running=False, ending=Evidence("OutOfexample.com/x", "no room"))
+    assert rig.settle().reason == "OutOfexample.com/x"
+    assert rig.restarts == [(FailureKind.INFRASTRUCTURE, "Other")]
 
 
 @pytest.mark.parametrize(
@@ -124,16 +125,16 @@ def test_chips_are_counted_by_generation(spec, accelerator, chips):
 
 
 def test_on_random_schedules_the_counts_add_up_to_the_final_status():
-    class Counted(Simulation):
-        def check(self, before, after):
-            super().check(before, after)
+    class Counted(Scenario):
+        def check_change(self, before, after):
+            super().check_change(before, after)
             tallies.append(tally_between(self.job.spec.shape, before, after))
 
     reasons = Counter()
     for seed in range(60):
         tallies, simulation = [], Counted(seed)
         chips = standing(simulation.job).chips
-        simulation.run()
+        asyncio.run(simulation.run())
         status = simulation.status
         restarts = [restart for tally in tallies for restart in tally.restarts]
         assert len(restarts) == sum(attempt < status.attempt for attempt in simulation.failures)
@@ -183,7 +184,7 @@ def test_any_answer_of_the_api_server_has_one_of_a_few_codes(status, code):
 def logged(form):
     program = f"""if True:
         import logging, warnings
-        from spmdjob.cluster import logs
+        from spmdjob.cluster.monitoring import logs
         from tests.jobs import job
         logs.configure({form!r}, "INFO")
         logging.getLogger("spmdjob.x").info("%s", "a\\n\\x1b[2Jb", extra=logs.about(job(), "Why"))

@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from spmdjob.errors import Invalid
-from spmdjob.gang.manifests import pod
-from spmdjob.gang.scheduling import Site
 from spmdjob.manifest import pod_check, pod_schema
 from spmdjob.manifest.loading import load_job
+from spmdjob.pods.manifests import pod
+from spmdjob.pods.scheduling import Site
 from tests.jobs import manifest
 
 HEAD = """\

@@ -1,11 +1,16 @@
 """What a pod's status means, for cases that the test cluster's kubelets cannot be made to show."""
 
+import math
+from dataclasses import replace
+
 import pytest
 
 from spmdjob.api.shape import FIRST_HOST
-from spmdjob.gang import manifests
-from spmdjob.gang.pod_status import read_pod
-from spmdjob.gang.scheduling import Site
+from spmdjob.decide.world import Node
+from spmdjob.pods import manifests
+from spmdjob.pods.names import MAINTENANCE_TAINT
+from spmdjob.pods.scheduling import Site
+from spmdjob.pods.status import node_under, read_node, read_pod
 from tests.jobs import job
 
 WHEN = "2026-01-01T00:00:00Z"
@@ -53,3 +58,16 @@ def test_a_silent_node_shows_in_the_pod_for_an_operator_that_reads_no_nodes(cont
     unready = {"type": "Ready", "status": "False", "lastTransitionTime": WHEN}
     read = pod(conditions=[unready, {"type": "ContainersReady", "status": containers}])
     assert (read.orphaned is not None) == orphaned
+
+
+@pytest.mark.parametrize("tolerates", [False, True])
+def test_maintenance_concerns_only_a_pod_that_would_not_come_back_to_the_node(tolerates):
+    taint = {"key": MAINTENANCE_TAINT, "effect": "NoSchedule"}
+    node = read_node({"metadata": {"labels": {"pool": "a"}}, "spec": {"taints": [taint]}}, "pool")
+    placed = replace(pod(), node="node", tolerates_maintenance=tolerates)
+    assert node_under(placed, {"node": node}) == Node(pool="a", maintenance=not tolerates)
+
+
+def test_a_node_that_is_not_listed_is_gone_unless_the_list_cannot_be_read():
+    placed = replace(pod(), node="node")
+    assert (node_under(placed, {}), node_under(placed, None)) == (Node(-math.inf), Node())

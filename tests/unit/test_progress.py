@@ -2,8 +2,8 @@
 
 import pytest
 
-from spmd_supervisor import wire
-from tests.unit.gang import Gang
+from spmd_supervisor.protocol import wire
+from tests.unit.rig import Rig
 
 EVERY = (0, 1, 2, 3)
 LONG = {"running_seconds": 5000}
@@ -16,13 +16,13 @@ def stack(function, path="train.py"):
     return f"{helper}Current thread 0x1 (most recent call first):\n{frame}"
 
 
-def stall(gang, stacks):
-    gang.step(9, quiet_seconds=1000)
-    gang.decide()
-    request = gang.actions.order.stacks_request
+def stall(rig, stacks):
+    rig.step(9, quiet_seconds=1000)
+    rig.decide()
+    request = rig.actions.order.stacks_request
     for number, text in stacks.items():
-        gang.report(number, stacks_request=request, stacks=text)
-    return gang.decide(after=0 if len(stacks) == len(gang.ids) else 11)
+        rig.report(number, stacks_request=request, stacks=text)
+    return rig.decide(after=0 if len(stacks) == len(rig.ids) else 11)
 
 
 @pytest.mark.parametrize(
@@ -40,37 +40,37 @@ def stall(gang, stacks):
     ],
 )
 def test_a_stall_allows_for_the_first_compile_and_the_jobs_own_pace(timeout, report, stalled):
-    gang = Gang(progress={"timeoutSeconds": timeout})
-    gang.step(5, **report)
-    assert (gang.decide().condition("NoProgress") is not None) == stalled
+    rig = Rig(progress={"timeoutSeconds": timeout})
+    rig.step(5, **report)
+    assert (rig.decide().condition("NoProgress") is not None) == stalled
 
 
 @pytest.mark.parametrize(("printer", "others", "stalled"), [(1, 999, False), (999, 1, True)])
 def test_the_one_host_that_prints_steps_speaks_for_the_gang(printer, others, stalled):
-    gang = Gang(progress={"timeoutSeconds": 10})
-    gang.report(*EVERY, quiet_seconds=others, **LONG)
-    gang.report(0, source=wire.PATTERN, step=5, advanced=True, quiet_seconds=printer)
-    assert (gang.decide().condition("NoProgress") is not None) == stalled
+    rig = Rig(progress={"timeoutSeconds": 10})
+    rig.report(*EVERY, quiet_seconds=others, **LONG)
+    rig.report(0, source=wire.PATTERN, step=5, advanced=True, quiet_seconds=printer)
+    assert (rig.decide().condition("NoProgress") is not None) == stalled
 
 
 def test_quiet_hosts_are_not_judged_while_the_one_that_may_print_is_out_of_reach():
-    gang = Gang(progress={"timeoutSeconds": 10})
-    gang.report(*EVERY, quiet_seconds=4000, **LONG)
-    gang.host(0, report=None, connected=False)
-    assert gang.decide().condition("NoProgress") is None
+    rig = Rig(progress={"timeoutSeconds": 10})
+    rig.report(*EVERY, quiet_seconds=4000, **LONG)
+    rig.host(0, report=None, connected=False)
+    assert rig.decide().condition("NoProgress") is None
 
 
 def test_a_step_that_other_hosts_printed_once_says_nothing_while_the_printer_is_out_of_reach():
-    gang = Gang(progress={"timeoutSeconds": 10})
-    gang.step(100, source=wire.PATTERN, quiet_seconds=4000, **LONG)
-    gang.report(0, step=900, quiet_seconds=1)
-    gang.silence(0)
-    assert gang.decide().condition("NoProgress") is None
+    rig = Rig(progress={"timeoutSeconds": 10})
+    rig.step(100, source=wire.PATTERN, quiet_seconds=4000, **LONG)
+    rig.report(0, step=900, quiet_seconds=1)
+    rig.silence(0)
+    assert rig.decide().condition("NoProgress") is None
 
 
 def test_by_default_a_stall_is_reported_once_with_the_odd_host_first_and_then_clears():
-    gang = Gang()
-    status = stall(gang, dict.fromkeys(EVERY, stack("step")) | {2: stack("read")})
+    rig = Rig()
+    status = stall(rig, dict.fromkeys(EVERY, stack("step")) | {2: stack("read")})
     assert status.phase == "Running"
     assert status.message == (
         "host job-1-0 on node node-1-0 stalled at step 9: no progress for 1000 s; "
@@ -81,11 +81,11 @@ def test_by_default_a_stall_is_reported_once_with_the_odd_host_first_and_then_cl
         '  Another thread:\n  File "q.py", line 9 in get'
         for hosts, function in [("job-1-0", "read"), ("job-0-0, job-0-1 and job-1-1", "step")]
     ]
-    writes = gang.writes
-    assert (gang.decide(after=500), gang.writes) == (status, writes)
-    assert [event.reason for event in gang.events] == ["Started", "NoProgress"]
-    gang.step(10, quiet_seconds=0)
-    assert gang.decide().condition("NoProgress") is None
+    writes = rig.writes
+    assert (rig.decide(after=500), rig.writes) == (status, writes)
+    assert [event.reason for event in rig.events] == ["Started", "NoProgress"]
+    rig.step(10, quiet_seconds=0)
+    assert rig.decide().condition("NoProgress") is None
 
 
 @pytest.mark.parametrize(
@@ -99,42 +99,42 @@ def test_by_default_a_stall_is_reported_once_with_the_odd_host_first_and_then_cl
     ids=["alike", "neither stands out", "one waits in the framework", "one does not answer"],
 )
 def test_of_two_hosts_one_is_blamed_only_with_reason(stacks, culprit):
-    gang = Gang(hosts=2, progress={"timeoutSeconds": 60})
-    stall(gang, stacks)
-    failure = gang.settle()
-    assert (failure.kind, failure.host, gang.status.restarts) == ("Stall", culprit, 1)
+    rig = Rig(hosts=2, progress={"timeoutSeconds": 60})
+    stall(rig, stacks)
+    failure = rig.settle()
+    assert (failure.kind, failure.host, rig.status.restarts) == ("Stall", culprit, 1)
 
 
 def test_a_straggler_is_one_that_waits_more_than_the_others():
-    gang = Gang()
-    gang.step(5, input_wait=0.5)
-    assert gang.decide().condition("Straggler") is None
-    gang.report(1, input_wait=0.8)
-    assert gang.decide().message == (
+    rig = Rig()
+    rig.step(5, input_wait=0.5)
+    assert rig.decide().condition("Straggler") is None
+    rig.report(1, input_wait=0.8)
+    assert rig.decide().message == (
         "host job-0-1 waits for its input 80% of the time, and the others 50%"
     )
-    writes = gang.writes
-    gang.report(1, input_wait=0.65)
-    assert (gang.decide(after=5).reason, gang.writes) == ("Straggler", writes)
-    gang.report(1, input_wait=0.55)
-    assert gang.decide().condition("Straggler") is None
+    writes = rig.writes
+    rig.report(1, input_wait=0.65)
+    assert (rig.decide(after=5).reason, rig.writes) == ("Straggler", writes)
+    rig.report(1, input_wait=0.55)
+    assert rig.decide().condition("Straggler") is None
 
 
 def test_every_second_is_accounted_for_once():
-    gang = Gang()
-    gang.step(0, advanced=False)
-    gang.decide(after=5)
+    rig = Rig()
+    rig.step(0, advanced=False)
+    rig.decide(after=5)
     for after, step in [(15, 1), (100, 100)]:
-        gang.step(step)
-        gang.decide(after)
-    gang.fail(0)
-    gang.settle(after=2)
-    gang.report(*EVERY, fresh=True, state=wire.RUNNING)
+        rig.step(step)
+        rig.decide(after)
+    rig.fail(0)
+    rig.settle(after=2)
+    rig.report(*EVERY, fresh=True, state=wire.RUNNING)
     for after, step in [(18, 61), (39, 100), (1, 101), (99, 200)]:
-        gang.step(step)
-        gang.decide(after)
-    gang.report(*EVERY, succeeded=True)
-    status = gang.decide(after=1)
+        rig.step(step)
+        rig.decide(after)
+    rig.report(*EVERY, succeeded=True)
+    status = rig.decide(after=1)
     spent = status.time_spent.model_dump(exclude={"activity", "until"})
     assert spent == {
         "queued": 1,
@@ -149,6 +149,6 @@ def test_every_second_is_accounted_for_once():
 
 @pytest.mark.parametrize("path", ["<frozen genericpath>", "/usr/lib/python3.11/queue.py"])
 def test_a_host_inside_pythons_own_code_is_placed_at_the_users_line(path):
-    gang = Gang()
+    rig = Rig()
     called = stack("exists", path) + '  File "train.py", line 3 in wait\n'
-    assert "each is in wait at train.py:3" in stall(gang, dict.fromkeys(EVERY, called)).message
+    assert "each is in wait at train.py:3" in stall(rig, dict.fromkeys(EVERY, called)).message

@@ -2,29 +2,29 @@
 
 import pytest
 
-from spmd_supervisor import wire
-from spmdjob.gang import placement
-from spmdjob.gang.world import Node, Queue, Refusal
-from tests.unit.gang import Gang
+from spmd_supervisor.protocol import wire
+from spmdjob.decide.capacity import placement
+from spmdjob.decide.world import Node, Queue, Refusal, Scheduling
+from tests.unit.rig import Rig
 
 
 def half_placed(created, priority=0, over_quota=False, **spec):
     """Its second slice has lost its pods, and cannot have new ones."""
-    gang = Gang(**spec)
-    metadata = gang.job.metadata.model_copy(update={"creation_timestamp": created})
-    gang.job = gang.job.model_copy(update={"metadata": metadata})
-    del gang.hosts[1, 0], gang.hosts[1, 1]
-    gang.settle()
+    rig = Rig(**spec)
+    metadata = rig.job.metadata.model_copy(update={"creation_timestamp": created})
+    rig.job = rig.job.model_copy(update={"metadata": metadata})
+    del rig.hosts[1, 0], rig.hosts[1, 1]
+    rig.settle()
     if over_quota:
-        gang.surroundings["refusal"] = Refusal("exceeded quota: chips")
+        rig.surroundings["refusal"] = Refusal("no more chips", over_quota=True)
     else:
-        gang.obey()
+        rig.obey()
         for number in (2, 3):
-            gang.pod(number, node=None, running=False, unplaceable=True)
-            gang.host(number, node=Node(), connected=False)
-    gang.pod(0, priority=priority)
-    gang.decide()
-    return gang
+            rig.instance(number, node=None, running=False, scheduling=Scheduling(unplaceable=True))
+            rig.host(number, node=Node(), connected=False)
+    rig.instance(0, scheduling=Scheduling(priority=priority))
+    rig.decide()
+    return rig
 
 
 @pytest.mark.parametrize(
@@ -40,20 +40,20 @@ def half_placed(created, priority=0, over_quota=False, **spec):
     ],
 )
 def test_a_job_makes_way_only_for_a_senior_that_wants_the_same(older, younger, yields):
-    gangs = [half_placed(1, **older), half_placed(2, **younger)]
-    claims = [placement.claim(gang.job, gang.world) for gang in gangs]
-    for gang, expected in zip(gangs, yields, strict=True):
-        gang.surroundings["claims"] = claims
-        gang.decide(after=100)
-        assert gang.actions.delete == ()
-        gang.decide(after=21)
-        assert (0 in gang.numbers(gang.actions.delete)) == expected
+    rigs = [half_placed(1, **older), half_placed(2, **younger)]
+    claims = [placement.claim(rig.job, rig.world) for rig in rigs]
+    for rig, expected in zip(rigs, yields, strict=True):
+        rig.surroundings["claims"] = claims
+        rig.decide(after=100)
+        assert rig.actions.delete == ()
+        rig.decide(after=21)
+        assert (0 in rig.numbers(rig.actions.delete)) == expected
 
 
 @pytest.mark.parametrize("absent", [True, False])
 def test_a_finished_job_is_watched_until_its_quota_can_be_given_back(absent):
-    gang = Gang(hosts=1)
-    gang.report(0, state=wire.IDLE, succeeded=True)
-    gang.pod(0, running=False, finished=True)
-    gang.surroundings["queue"] = Queue(problem="no answer", absent=absent)
-    assert (gang.decide().phase, gang.actions.at_rest) == ("Succeeded", absent)
+    rig = Rig(hosts=1)
+    rig.report(0, state=wire.IDLE, succeeded=True)
+    rig.instance(0, running=False, finished=True)
+    rig.surroundings["queue"] = Queue("team", problem="no answer", absent=absent)
+    assert (rig.decide().phase, rig.actions.at_rest) == ("Succeeded", absent)

@@ -1,33 +1,78 @@
-"""The invariants hold on thousands of random schedules. `Simulation` checks most as it goes."""
+"""The invariants hold on thousands of random schedules. `Scenario` checks most as it goes."""
 
+import asyncio
 from collections import Counter
 
 import pytest
 
-from spmdjob.api.status import Activity, FailureKind, Phase
-from tests.unit.simulation import Simulation
+from spmdjob.api.status import Activity, FailureKind, Phase, Status
+from spmdjob.decide.decision import decide
+from tests.unit.simulation.scenario import Scenario
 
 SCHEDULES = 250
+# Each of these must come up in every batch of schedules, or the batch proves too little.
+EVENTS = {"Exception", "Stalled", "Evicted", "PodDeleted", "NodeLost", "Maintenance", "Moved"}
+EVENTS |= {"Queued", "QueueUnavailable", "Suspended", "Straggler"}
 
 
-@pytest.mark.parametrize("first_seed", range(0, 2000, SCHEDULES))
-def test_every_job_ends_rightly_and_pays_only_for_its_own_faults(first_seed):
-    seen = Counter()
+def run(seed, **options):
+    scenario = Scenario(seed, **options)
+    try:
+        asyncio.run(scenario.run())
+    except AssertionError as error:
+        error.add_note(f"seed {seed}")
+        raise
+    return scenario
+
+
+@pytest.mark.parametrize(
+    "first_seed",
+    [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(250, 2000, SCHEDULES))],
+)
+def test_every_job_ends_rightly_and_pays_only_for_what_it_did(first_seed):
+    events, requeued = set(), 0
     for seed in range(first_seed, first_seed + SCHEDULES):
-        simulation = Simulation(seed)
-        started = simulation.now
-        try:
-            simulation.run()
-            status = simulation.status
-            assert status.phase is (Phase.FAILED if simulation.always_fails else Phase.SUCCEEDED)
-            for attempt, failure in simulation.failures.items():
-                if failure.kind is not FailureKind.INFRASTRUCTURE:
-                    assert attempt in simulation.own_faults, failure
-                seen[failure.reason] += 1
-            accounted = sum(getattr(status.time_spent, kind) for kind in Activity)
-            assert accounted == pytest.approx(status.completion_time - started, abs=20)
-        except AssertionError as error:
-            error.add_note(f"seed {seed}")
-            raise
-    assert {"Exception", "Stalled", "Evicted", "PodDeleted"} <= seen.keys()
-    assert seen["NodeLost"] + seen["Unresponsive"] > 0
+        scenario = run(seed)
+        status = scenario.status
+        assert status.phase is (Phase.FAILED if scenario.always_fails else Phase.SUCCEEDED), seed
+        for attempt, failure in scenario.failures.items():
+            if failure.kind is not FailureKind.INFRASTRUCTURE:
+                assert attempt in scenario.own_mishaps, (seed, failure)
+        accounted = sum(getattr(status.time_spent, kind) for kind in Activity)
+        assert accounted == pytest.approx(status.completion_time - scenario.began, abs=20), seed
+        events |= scenario.events
+        requeued += bool(scenario.queue and scenario.queue.evictions)
+    assert events >= EVENTS
+    assert requeued > 0
+
+
+def without_display(status):
+    def blank(failure):
+        return failure and failure.model_copy(update={"summary": "?", "message": "?"})
+
+    stop = status.recovery.stop
+    stop = stop and stop.model_copy(update={"cause": blank(stop.cause)})
+    words = {"reason": "?", "message": "?", "conditions": []}
+    figures = {"goodput": None, "step_seconds": None}
+    rest = {
+        "failures": [blank(failure) for failure in status.failures],
+        "recovery": status.recovery.model_copy(update={"stop": stop}),
+    }
+    return status.model_copy(update=words | figures | rest)
+
+
+def test_no_decision_reads_a_field_that_is_for_display():
+    met = Counter()
+
+    def decide_again_without_them(job, world):
+        status = job.status or Status()
+        met.update(name for name, value in status.recovery if value)
+        blind = decide(job.model_copy(update={"status": without_display(status)}), world)
+        seeing = decide(job, world)
+        assert blind.actions == seeing.actions
+        if seeing.status is not None and blind.status is not None:
+            assert without_display(blind.status) == without_display(seeing.status)
+
+    for seed in range(120):
+        run(seed, on_observing=decide_again_without_them)
+    assert {"confirming", "stall", "straggler", "stop"} <= met.keys()

@@ -4,13 +4,9 @@ import asyncio
 
 import pytest
 
-from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Phase
 from spmdjob.cluster.batches import Batches
-from spmdjob.cluster.controller import Controller
-from spmdjob.gang import traffic
-from spmdjob.gang.traffic import Traffic, Window
-from tests.unit.test_throttling import busy, context
+from spmdjob.cluster.traffic import Traffic, Window
 
 
 @pytest.mark.parametrize(
@@ -61,24 +57,3 @@ def test_a_batch_starts_small_beside_a_job_that_trains_and_stops_at_an_error(pha
     with pytest.raises(ValueError, match=r"^0$"):
         asyncio.run(Batches(jobs, "huge").for_each(range(100), send))
     assert begun == list(range(first))
-
-
-def test_no_pod_is_created_while_another_job_has_the_right_of_way(monkeypatch):
-    monkeypatch.setattr(traffic, "_RIGHT_OF_WAY_SECONDS", 10**9)
-
-    async def scenario():
-        async with busy(None) as (server, api):
-            shared, asked = context(api), asyncio.Semaphore(0)
-            shared.traffic.note("small", Phase.RESTARTING, 0)
-            ask = shared.traffic.must_yield
-            shared.traffic.must_yield = lambda *arguments: asked.release() or ask(*arguments)
-            job = Controller(shared, SPMDJob.from_server(server.job), lambda: None)
-            creating = asyncio.create_task(job.reconcile())
-            for _ in range(5):
-                await asked.acquire()
-            assert "pods" not in server.created
-            shared.traffic.note("small", Phase.RUNNING, 0)
-            await creating
-            assert server.created.count("pods") == 40
-
-    asyncio.run(scenario())

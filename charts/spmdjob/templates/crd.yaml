@@ -162,8 +162,8 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
               mesh:
-                description: The mesh's axes in order, least network-hungry first. The sizes multiply
-                  to the number of devices in the job.
+                description: The mesh's axes, starting with the one that communicates least. Their sizes
+                  multiply to the number of devices in the job.
                 items:
                   description: One axis of the device mesh.
                   properties:
@@ -242,9 +242,9 @@ spec:
                 description: What happens when a host fails. All hosts always restart together.
                 properties:
                   maxRestarts:
-                    description: Restarts in a row for the workload's own faults, stalls included. Reaching
-                      a step above the job's highest so far starts the count again. Preemptions and lost
-                      nodes cost none.
+                    description: Restarts in a row for failures of the script itself, stalls included.
+                      Reaching a step above the job's highest so far starts the count again. Preemptions
+                      and lost nodes do not count.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
@@ -661,7 +661,7 @@ spec:
                 description: The current attempt, from 0.
                 type: integer
               restarts:
-                description: All restarts that were the workload's fault.
+                description: All restarts after a failure of the script itself, or a stall.
                 type: integer
               step:
                 type: integer
@@ -830,7 +830,7 @@ spec:
                 - poolLabel
                 type: object
               recovery:
-                description: The operator's notes for the next restart. Its fields may change between
+                description: The operator's notes for its next decision. Its fields may change between
                   releases.
                 properties:
                   highestStep:
@@ -851,20 +851,20 @@ spec:
                     type: string
                     description: The end of the back-off.
                   round:
-                    description: Goes up whenever pods are to be replaced. Each pod records the round
-                      that made it.
+                    description: The wave of pods. It goes up whenever some are to be replaced, and each
+                      records its own.
                     type: integer
                   replaceAll:
-                    description: Whether every pod must be of this round.
+                    description: Whether every pod must be of this wave.
                     type: boolean
                   replaceSlices:
-                    description: Slices whose pods must be of this round.
+                    description: Slices whose pods must be of this wave.
                     items:
                       type: integer
                     type: array
                   move:
                     type: string
-                    description: Why this round gave up nodes, if it began while the attempt was still
+                    description: Why this wave gave up nodes, if it began while the attempt was still
                       waiting.
                   waitingSince:
                     format: date-time
@@ -873,6 +873,27 @@ spec:
                   hasRun:
                     description: Whether any attempt has been ordered to run.
                     type: boolean
+                  confirming:
+                    description: Whether this attempt has been ordered to run, and not every pod is yet
+                      known to be up.
+                    type: boolean
+                  stall:
+                    description: Set while the attempt is making no progress.
+                    properties:
+                      since:
+                        description: When that was noticed.
+                        format: date-time
+                        type: string
+                      collecting:
+                        description: Whether the hosts are still being asked for their stacks.
+                        type: boolean
+                    required:
+                    - since
+                    - collecting
+                    type: object
+                  straggler:
+                    type: string
+                    description: The host whose input is slowing the others down.
                   avoidedPools:
                     description: Node pools that could not hold a whole slice. New slices prefer others.
                     items:

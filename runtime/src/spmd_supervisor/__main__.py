@@ -1,10 +1,10 @@
-"""Started by path, as `python3 -I -S .../__main__.py LAUNCH COMMAND...`, under any Python 3."""
+"""Started by path, as `python3 -I -S .../__main__.py SETUP COMMAND...`, under any Python 3."""
 
 import os
 import sys
 
 TOO_OLD = 120
-# In place of LAUNCH. The command line of any later release may ask this of a running pod.
+# In place of SETUP. The command line of any later release may ask this of a running pod.
 PRINT_STACKS = "--stacks"
 
 
@@ -16,7 +16,7 @@ def start() -> int:
     # Last, because in local mode this is site-packages, which must not shadow the standard library.
     sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     if sys.argv[1] == PRINT_STACKS:
-        from spmd_supervisor.stacks import print_stacks
+        from spmd_supervisor.command.stacks import print_stacks
 
         return print_stacks()
     from spmd_supervisor.supervisor import main

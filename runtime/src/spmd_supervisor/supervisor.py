@@ -14,28 +14,29 @@ import socket
 from collections.abc import Sequence
 from dataclasses import replace
 
-from spmd_supervisor import processes, wire
-from spmd_supervisor.attempt import Attempt
-from spmd_supervisor.launch import POD_UID_VARIABLE, SECRET_VARIABLE, Launch
-from spmd_supervisor.output import Output
-from spmd_supervisor.server import Server
+from spmd_supervisor.command import processes
+from spmd_supervisor.command.attempt import Attempt
+from spmd_supervisor.command.output import Output
+from spmd_supervisor.protocol import wire
+from spmd_supervisor.protocol.server import Server
+from spmd_supervisor.protocol.setup import POD_UID_VARIABLE, SECRET_VARIABLE, Setup
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _NEVER_RAN = 128 + signal.SIGTERM
 
 
 class Supervisor:
-    def __init__(self, launch: Launch, command: Sequence[str]) -> None:
-        self._launch, self._command = launch, command
+    def __init__(self, setup: Setup, command: Sequence[str]) -> None:
+        self._setup, self._command = setup, command
         credentials = wire.Credentials(os.environ[SECRET_VARIABLE], os.environ[POD_UID_VARIABLE])
         self._server = Server(credentials, self._obey, self._report)
-        self._output = Output(launch.processes, to_container_log=not launch.local)
+        self._output = Output(setup.processes, to_container_log=not setup.local)
         self._attempt: Attempt | None = None
         self._newest = wire.NO_ATTEMPT
         self._next: wire.Order | None = None
         self._terminating = False
         self._leaving = False
-        self._patient = launch.local
+        self._patient = setup.local
         self._wake = asyncio.Event()
 
     async def run(self) -> int:
@@ -48,7 +49,7 @@ class Supervisor:
             if self._next is not None and not self._leaving:
                 order, self._next = self._next, None
                 self._attempt = Attempt(
-                    order, self._launch, self._command, self._output, self._server.announce
+                    order, self._setup, self._command, self._output, self._server.announce
                 )
                 self._server.announce()
                 await self._attempt.run()
@@ -58,8 +59,8 @@ class Supervisor:
         return self._attempt.exit_code if self._attempt else _NEVER_RAN
 
     def _listener(self) -> socket.socket:
-        if self._launch.listen_fd is not None:
-            return socket.socket(fileno=self._launch.listen_fd)
+        if self._setup.listen_fd is not None:
+            return socket.socket(fileno=self._setup.listen_fd)
         if socket.has_dualstack_ipv6():
             address = ("::", wire.PORT)
             return socket.create_server(address, family=socket.AF_INET6, dualstack_ipv6=True)
@@ -71,7 +72,7 @@ class Supervisor:
         loop.add_signal_handler(signal.SIGTERM, self._terminate)
         for number in _FORWARDED:
             loop.add_signal_handler(number, self._forward, number)
-        if self._launch.local:
+        if self._setup.local:
             loop.add_reader(0, self._abandon)
 
     def _report(self) -> wire.Report:
@@ -129,8 +130,8 @@ class Supervisor:
             list(processes.reap())
 
 
-def main(launch: str, command: Sequence[str]) -> int:
+def main(setup: str, command: Sequence[str]) -> int:
     async def run() -> int:
-        return await Supervisor(Launch.from_json(launch), command).run()
+        return await Supervisor(Setup.from_json(setup), command).run()
 
     return asyncio.run(run())

@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import time
 from multiprocessing import connection
@@ -145,3 +146,10 @@ def test_a_torch_xla_without_a_private_call_is_named(monkeypatch):
     monkeypatch.delattr(torch_xla._XLAC, "_global_tensor_from_cpu_shards")
     with pytest.raises(RuntimeError, match=r"_global_tensor_from_cpu_shards, which torch_xla 2\."):
         _internals.require_all()
+
+
+def test_a_loader_in_use_can_be_pickled_as_a_spawned_worker_s_transform_may_need(mesh):
+    loader = Loader(range(4), mesh, 2)
+    next(under_way := iter(loader))
+    assert rows(pickle.loads(pickle.dumps(loader))) == [0, 1, 2, 3]
+    under_way.close()

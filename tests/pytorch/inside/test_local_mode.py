@@ -55,16 +55,16 @@ def test_the_example_trains_in_one_process_and_exports_what_it_learned(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("script", "words"),
+    "script",
     [
-        ("import spmd.torch; spmd.torch.make_mesh()", "each would train a copy of its own"),
-        ("from torch_xla.runtime import use_spmd; use_spmd()", "would train alone"),
+        "import spmd.torch; spmd.torch.make_mesh()",
+        "from torch_xla.runtime import use_spmd; use_spmd()",
     ],
     ids=["with spmd", "without"],
 )
-def test_several_cpu_hosts_are_refused_with_the_flag_that_folds_them(tmp_path, script, words):
+def test_several_cpu_hosts_are_refused_with_the_flag_that_folds_them(tmp_path, script):
     command = ["python", "-c", script]
     code, output = run(tmp_path, manifest(hosts=2, command=command, restart={"maxRestarts": 0}))
     assert code == 1
-    assert words in output
+    assert "each would train a copy of its own" in output
     assert "--one-process" in output

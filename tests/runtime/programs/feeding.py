@@ -1,4 +1,4 @@
-"""Many feeding scenarios in one launch of 4 hosts with 2 devices each. It reports; tests judge."""
+"""Many feeding scenarios in one job of 4 hosts with 2 devices each. It reports; tests judge."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import spmd.gang
+import spmd.peers.group
 from spmd.jax import Loader, data_shard, feed, init, make_mesh
 from tests.runtime.launcher import report
 
@@ -135,7 +135,7 @@ def wait_for_a_late_host(mesh):
         open(marker, "w").close(),
     )
     logging.getLogger("spmd").addHandler(handler)
-    spmd.gang._POLL_SECONDS = spmd.gang._COMPLAIN_SECONDS = 0.1
+    spmd.peers.group._POLL_SECONDS = spmd.peers.group._COMPLAIN_SECONDS = 0.1
     while jax.process_index() == 3 and not os.path.exists(marker):
         threading.Event().wait(0.02)
     Loader(np.arange(8), mesh, 8)

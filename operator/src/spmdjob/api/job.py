@@ -3,9 +3,10 @@
 import re
 from typing import Literal, Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, field_validator, model_validator
 
 from spmdjob.api.base import Json, Model
+from spmdjob.api.migration import migrated
 from spmdjob.api.shape import MAX_HOST_NAME
 from spmdjob.api.spec import Spec
 from spmdjob.api.status import Status, Time
@@ -43,6 +44,11 @@ class SPMDJob(Model):
         return self.metadata.name
 
     @property
+    def uid(self) -> str:
+        """A job that no server has stored has a placeholder."""
+        return self.metadata.uid or "00000000-0000-0000-0000-000000000000"
+
+    @property
     def has_ended(self) -> bool:
         return self.status is not None and self.status.phase.final
 
@@ -55,6 +61,11 @@ class SPMDJob(Model):
     def from_server(cls, stored: Json) -> Self:
         """Read a stored job. During an upgrade the CRD may know fields that this code does not."""
         return cls.model_validate(stored, extra="ignore")
+
+    @field_validator("status")
+    @classmethod
+    def _migrate(cls, status: Status | None) -> Status | None:
+        return status and migrated(status)
 
     @model_validator(mode="after")
     def _check_name(self) -> Self:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spmd.axes import Axis
+from spmd.layout.axes import Axis
 from spmd.layout.tpus import TpuSlice
 
 # GKE's largest clusters have 65,000 nodes. The limit keeps a typo from flooding the API server.

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, field_validator, model_validator
 
-from spmd.axes import DEFAULT_AXES, Axis, fit_axes
+from spmd.layout.axes import DEFAULT_AXES, Axis, fit_axes
 from spmdjob.api.accelerators import CPU, GPU_PATTERN, TOPOLOGY_PATTERN, tpu_slice
 from spmdjob.api.base import Json, Model
 from spmdjob.api.shape import MAX_HOSTS, Shape
@@ -93,8 +93,8 @@ class Restart(Model):
     """What happens when a host fails. All hosts always restart together."""
 
     max_restarts: StrictInt = Field(default=3, ge=0, le=2**31 - 1)
-    """Restarts in a row for the workload's own faults, stalls included. Reaching a step above the
-    job's highest so far starts the count again. Preemptions and lost nodes cost none."""
+    """Restarts in a row for failures of the script itself, stalls included. Reaching a step above
+    the job's highest so far starts the count again. Preemptions and lost nodes do not count."""
     fatal_exit_codes: list[Annotated[StrictInt, Field(ge=1, le=255)]] = Field([], max_length=255)
     """Exit codes that fail the job at once, with no restart."""
     mode: Literal["InPlace", "Recreate"] = "InPlace"
@@ -144,8 +144,8 @@ class Spec(Model):
         min_length=1,
         max_length=MAX_AXES,
     )
-    """The mesh's axes in order, least network-hungry first. The sizes multiply to the number of
-    devices in the job."""
+    """The mesh's axes, starting with the one that communicates least. Their sizes multiply to the
+    number of devices in the job."""
     checkpoint_dir: str | None = Field(default=None, min_length=1)
     """A location that all hosts share, passed on as SPMD_CHECKPOINT_DIR."""
     template: Json | None = None

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
 from spmdjob.api.base import Model
 
@@ -115,8 +115,17 @@ class Stop(Model):
     """The best explanation so far. Unset when nothing has failed, as in a suspension."""
 
 
+class Stall(Model):
+    """The attempt is making no progress."""
+
+    since: Time
+    """When that was noticed."""
+    collecting: bool
+    """Whether the hosts are still being asked for their stacks."""
+
+
 class Recovery(Model):
-    """What the next restart depends on."""
+    """What the next decision depends on."""
 
     highest_step: int | None = None
     """The highest step of any attempt."""
@@ -128,18 +137,24 @@ class Recovery(Model):
     """Failed attempts in a row that did not pass the highest step. They set the back-off."""
     not_before: Time | None = None
     """The end of the back-off."""
-    round: int = 0
-    """Goes up whenever pods are to be replaced. Each pod records the round that made it."""
+    wave: int = Field(default=0, alias="round")
+    """The wave of pods. It goes up whenever some are to be replaced, and each records its own."""
     replace_all: bool = False
-    """Whether every pod must be of this round."""
+    """Whether every pod must be of this wave."""
     replace_slices: list[int] = []
-    """Slices whose pods must be of this round."""
+    """Slices whose pods must be of this wave."""
     move: str | None = None
-    """Why this round gave up nodes, if it began while the attempt was still waiting."""
+    """Why this wave gave up nodes, if it began while the attempt was still waiting."""
     waiting_since: Time | None = None
     """When this attempt began to wait for its hosts."""
     has_run: bool = False
     """Whether any attempt has been ordered to run."""
+    confirming: bool = False
+    """Whether this attempt has been ordered to run, and not every pod is yet known to be up."""
+    stall: Stall | None = None
+    """Set while the attempt is making no progress."""
+    straggler: str | None = None
+    """The host whose input is slowing the others down."""
     avoided_pools: list[str] = []
     """Node pools that could not hold a whole slice. New slices prefer others."""
     avoided_nodes: list[str] = []
@@ -192,7 +207,7 @@ class Status(Model):
     attempt: int = 0
     """The current attempt, from 0."""
     restarts: int = 0
-    """All restarts that were the workload's fault."""
+    """All restarts after a failure of the script itself, or a stall."""
     step: int | None = None
     """The latest step, if the job reports steps."""
     step_seconds: float | None = None
@@ -214,7 +229,7 @@ class Status(Model):
     operator: Operator | None = None
     """The operator that last wrote this status."""
     recovery: Recovery = Recovery()
-    """The operator's notes for the next restart. Its fields may change between releases."""
+    """The operator's notes for its next decision. Its fields may change between releases."""
 
     def condition(self, kind: str) -> Condition | None:
         """The condition of this type, if it holds."""

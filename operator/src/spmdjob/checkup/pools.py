@@ -13,9 +13,9 @@ from spmdjob.api.job import SPMDJob
 from spmdjob.checkup import resources
 from spmdjob.checkup.finding import Finding, Result
 from spmdjob.checkup.resources import Amounts
-from spmdjob.gang import names
-from spmdjob.gang.names import GKE
 from spmdjob.planning.hardware import hardware_for
+from spmdjob.pods import names
+from spmdjob.pods.names import GKE
 
 _HARDWARE_LABELS = ("gke-tpu-accelerator", "gke-tpu-topology", "gke-accelerator")
 

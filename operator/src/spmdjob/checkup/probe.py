@@ -4,13 +4,13 @@ It begins suspended and with no real image. The operator's first status names th
 image, which every pod must pull anyway, and the probe then runs in that.
 """
 
-from spmd_supervisor import wire
+from spmd_supervisor.protocol import wire
 from spmdjob.api.base import API_VERSION, KIND, Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Phase, Status
 from spmdjob.checkup.finding import Finding, Result, refused
-from spmdjob.gang.conditions import HOSTS_UNREACHABLE
-from spmdjob.gang.manifests import PYTHON
+from spmdjob.decide.edits import HOSTS_UNREACHABLE
+from spmdjob.pods.manifests import PYTHON
 
 # What decides whether a pod may pull the image, and whether the network lets the operator in.
 _FROM_THE_TEMPLATE = ("serviceAccountName", "imagePullSecrets", "hostNetwork")

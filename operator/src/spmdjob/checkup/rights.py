@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from spmdjob.api.base import GROUP, PLURAL
+from spmdjob.api.revision import digest
 from spmdjob.checkup.finding import Finding, Result
-from spmdjob.gang.names import digest
 
 
 class Right(NamedTuple):

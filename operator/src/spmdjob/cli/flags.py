@@ -76,7 +76,7 @@ Summary = Annotated[
     typer.Option(
         show_default="$GITHUB_STEP_SUMMARY",
         metavar="FILE",
-        help="Append the verdict to this, as Markdown.",
+        help="Append how the job ended to this file, as Markdown.",
     ),
 ]
 Parallel = Annotated[int, typer.Option(min=1, metavar="N", help="How many hosts at a time.")]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from spmd_supervisor.bundle import MAX_ENTRIES, MAX_UNPACKED_BYTES
+from spmd_supervisor.install.bundle import MAX_ENTRIES, MAX_UNPACKED_BYTES
 from spmdjob.errors import Invalid
 
 # Every host's kubelet reads all of it from the API server.

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spmd_supervisor.__main__ import PRINT_STACKS
-from spmd_supervisor.stacks import NOTHING_RUNS
+from spmd_supervisor.command.stacks import NOTHING_RUNS
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import Status
+from spmdjob.api.template import MAIN
 from spmdjob.api_server import ApiError, core_path
 from spmdjob.client.connection import Connection, Refused
 from spmdjob.client.hosts import read_pods
+from spmdjob.decide.failures.stacks import NO_ANSWER, Group, Sight, group_hosts
 from spmdjob.errors import Invalid
-from spmdjob.gang import manifests
-from spmdjob.gang.stacks import NO_ANSWER, Group, Sight, group_hosts
-from spmdjob.gang.template import MAIN
+from spmdjob.pods import manifests
 
 TIMED_OUT = "timed out"
 _MAX_OUTPUT = 1024 * 1024

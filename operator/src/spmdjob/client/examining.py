@@ -19,9 +19,9 @@ from spmdjob.client import jobs
 from spmdjob.client.connection import Connection, Refused
 from spmdjob.client.jobs import Ref
 from spmdjob.errors import ClusterError, Invalid, NotFound, SPMDJobError
-from spmdjob.gang import manifests, queueing
-from spmdjob.gang.scheduling import Site
 from spmdjob.manifest.loading import load_job
+from spmdjob.pods import manifests, workloads
+from spmdjob.pods.scheduling import Site
 
 # Long enough for a standby to take over from an operator that has just died.
 _OPERATOR_SECONDS = 20
@@ -148,8 +148,8 @@ class Examination:
             admitted = resources.with_defaults(pod["spec"], ranges)
             for finding in quota.quotas(stored, job.spec.shape, admitted, self._subject):
                 yield finding
-        if queue := queueing.queue_name(job):
-            path = f"/apis/{queueing.API_VERSION}/namespaces/{self.namespace}/localqueues/{queue}"
+        if queue := workloads.queue_name(job):
+            path = f"/apis/{workloads.API_VERSION}/namespaces/{self.namespace}/localqueues/{queue}"
             try:
                 yield quota.local_queue(queue, self.namespace, await self._get(path))
             except Refused:

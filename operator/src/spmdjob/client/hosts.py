@@ -9,9 +9,8 @@ from spmdjob.api.shape import HostId
 from spmdjob.api_server import core_path
 from spmdjob.client.connection import Connection
 from spmdjob.errors import Invalid
-from spmdjob.gang import names
-from spmdjob.gang.pod_status import read_pod
-from spmdjob.gang.world import Pod
+from spmdjob.pods import names
+from spmdjob.pods.status import Pod, read_pod
 
 # More than this in a selector, and the rest is left to the client.
 _SELECTOR_VALUES = 128

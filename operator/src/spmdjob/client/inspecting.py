@@ -12,8 +12,8 @@ from spmdjob.client.folding import LogLine
 from spmdjob.client.hosts import read_pods, select
 from spmdjob.client.jobs import await_no_pods, check_namespace
 from spmdjob.client.logs import Logs, Wanted
-from spmdjob.gang.stacks import Group
-from spmdjob.gang.world import Pod
+from spmdjob.decide.failures.stacks import Group
+from spmdjob.pods.status import Pod
 
 
 class Inspector(Client):

@@ -16,8 +16,8 @@ from spmdjob.api_server import ApiError, core_path, job_path
 from spmdjob.client.connection import Connection
 from spmdjob.client.hosts import pods_request
 from spmdjob.errors import AlreadyExists, ClusterError, Invalid, NotFound, SPMDJobError
-from spmdjob.gang import manifests
 from spmdjob.manifest.loading import load_job
+from spmdjob.pods import manifests
 
 # Tells a job that our own lost request made from someone else's of the same name.
 _SUBMISSION = f"{GROUP}/submission"

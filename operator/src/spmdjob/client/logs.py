@@ -19,7 +19,8 @@ from spmdjob.client.connection import Connection, Refused
 from spmdjob.client.folding import Folder, LogLine
 from spmdjob.client.hosts import as_pods, pods_request, read_pods
 from spmdjob.client.pod_log import PodLog, attempt_mark
-from spmdjob.gang.world import Pod, name_hosts
+from spmdjob.decide.world import name_hosts
+from spmdjob.pods.status import Pod
 
 _AT_A_TIME = 16
 # How far apart equal lines may be and still be folded. Live, every other line waits that long.

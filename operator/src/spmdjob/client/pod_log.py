@@ -5,13 +5,13 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator
 from datetime import datetime
 
-from spmd_supervisor import redraws
+from spmd_supervisor.command import redraws
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import format_time
+from spmdjob.api.template import MAIN
 from spmdjob.api_server import Api, core_path
 from spmdjob.client.folding import LogLine
-from spmdjob.gang.template import MAIN
-from spmdjob.gang.world import Pod
+from spmdjob.pods.status import Pod
 
 # The supervisor writes this before each attempt but the first.
 _MARK = re.compile(r"spmdjob: attempt (\d{1,10}) starts$")

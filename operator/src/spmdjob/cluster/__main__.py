@@ -14,11 +14,11 @@ from kubernetes.aio.config.config_exception import ConfigException
 from kubernetes.aio.config.incluster_config import load_incluster_config
 
 from spmdjob.api_server import Api
-from spmdjob.cluster import logs, metrics
 from spmdjob.cluster.leader import Leader, Settings
 from spmdjob.cluster.lease import Lease, LeaseLost
-from spmdjob.cluster.probes import serve_probes
-from spmdjob.gang.scheduling import Site
+from spmdjob.cluster.monitoring import logs, metrics
+from spmdjob.cluster.monitoring.probes import serve_probes
+from spmdjob.pods.scheduling import Site
 
 _log = logging.getLogger("spmdjob.cluster")
 

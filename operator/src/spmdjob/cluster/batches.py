@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
 
-from spmdjob.gang.traffic import Traffic, Window
+from spmdjob.cluster.traffic import Traffic, Window
 
 _LOOK_SECONDS = 0.01
 _Item = TypeVar("_Item")

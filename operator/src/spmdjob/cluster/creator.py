@@ -7,12 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
+from spmdjob.api.template import TemplateError
 from spmdjob.api_server import Api, ApiError, core_path
 from spmdjob.cluster.batches import Batches
-from spmdjob.gang import manifests, names
-from spmdjob.gang.scheduling import Site
-from spmdjob.gang.template import TemplateError, overlay
-from spmdjob.gang.world import Refusal
+from spmdjob.decide.world import Refusal
+from spmdjob.pods import manifests, names
+from spmdjob.pods.scheduling import Site
+from spmdjob.pods.template import overlay
 
 _RETRY_SECONDS = 3
 # How long a created pod may take to reach the operator's copy before it is created again.
@@ -21,7 +22,7 @@ _ARRIVAL_SECONDS = 10
 
 class _Refused(Exception):
     def __init__(self, message: str, *, permanent: bool = False) -> None:
-        self.refusal = Refusal(message, permanent)
+        self.refusal = Refusal(message, permanent, over_quota="exceeded quota" in message)
 
 
 class Creator:
@@ -33,19 +34,18 @@ class Creator:
         self.refusal: Refusal | None = None
 
     @property
-    def awaits_pods(self) -> bool:
-        return bool(self._awaited)
+    def awaited(self) -> Collection[HostId]:
+        return frozenset(self._awaited)
+
+    @property
+    def cooling_off(self) -> bool:
+        return time.monotonic() < self._retry_at
 
     def saw(self, hosts: Collection[HostId], job: SPMDJob) -> None:
         now = time.monotonic()
         self._awaited = {h: t for h, t in self._awaited.items() if h not in hosts and t > now}
         if len(hosts) == job.spec.shape.hosts or job.spec.suspend:
             self.refusal = None
-
-    def due(self, wanted: Sequence[HostId]) -> tuple[HostId, ...]:
-        if time.monotonic() < self._retry_at:
-            return ()
-        return tuple(host for host in wanted if host not in self._awaited)
 
     async def create(
         self, job: SPMDJob, hosts: Sequence[HostId], pools: Mapping[int, str], granted: list[Json]

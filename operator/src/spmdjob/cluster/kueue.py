@@ -5,14 +5,16 @@ from urllib.parse import quote
 
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
+from spmdjob.api.status import Status
 from spmdjob.api_server import Api, ApiError
 from spmdjob.cluster.view import View
-from spmdjob.gang import queueing
-from spmdjob.gang.names import QUEUE_LABEL
-from spmdjob.gang.scheduling import Site
-from spmdjob.gang.world import Queue
+from spmdjob.decide.capacity.queueing import QueueAction
+from spmdjob.decide.world import Queue
+from spmdjob.pods import workloads
+from spmdjob.pods.names import QUEUE_LABEL
+from spmdjob.pods.scheduling import Site
 
-_KUEUE = f"/apis/{queueing.API_VERSION}"
+_KUEUE = f"/apis/{workloads.API_VERSION}"
 _PRIORITY_CLASSES = {
     "WorkloadPriorityClass": f"{_KUEUE}/workloadpriorityclasses",
     "PriorityClass": "/apis/scheduling.k8s.io/v1/priorityclasses",
@@ -23,40 +25,50 @@ _RETRY_SECONDS = 5
 class Kueue:
     def __init__(self, api: Api, view: View, site: Site) -> None:
         self._api, self._view, self._site = api, view, site
+        # As of the last `observe`.
+        self._stored: Json | None = None
         self._flavors: dict[str, Json] = {}
         self._refusal, self._refused_until = "", 0.0
 
     async def observe(self, job: SPMDJob) -> Queue | None:
-        stored = self._view.workload(job)
-        if stored is None and not queueing.queue_name(job):
+        self._stored = None
+        stored, name = self._view.workload(job), workloads.queue_name(job)
+        if stored is None and not name:
             return None
         absence = self._view.kueue_absence
         if problem := absence or self._view.kueue_problem:
             problem = f"the job has the label {QUEUE_LABEL}, but {problem}"
-            return Queue(problem=problem, absent=absence is not None)
-        if stored is None and time.monotonic() < self._refused_until:
-            return Queue(problem=self._refusal)
+            return Queue(name, problem=problem, absent=absence is not None)
+        if stored is None:
+            self._flavors = {}
+            refused = time.monotonic() < self._refused_until
+            return Queue(name, problem=self._refusal if refused else None)
         flavors = {}
-        for name in queueing.flavor_names(stored or {}):
+        for flavor in workloads.flavor_names(stored):
             try:
-                flavors[name] = self._flavors.get(name) or await self._flavor(name)
+                flavors[flavor] = self._flavors.get(flavor) or await self._flavor(flavor)
             except ApiError as error:
-                return Queue(problem=f"cannot read the flavor that Kueue chose: {error}")
-        self._flavors = flavors
-        return Queue(stored, flavors)
+                return Queue(name, problem=f"cannot read the flavor that Kueue chose: {error}")
+        self._stored, self._flavors = stored, flavors
+        return Queue(name, workloads.read_ticket(job, stored))
 
-    async def take(self, job: SPMDJob, step: queueing.Step) -> None:
+    def granted(self) -> list[Json]:
+        return workloads.granted(self._stored, self._flavors) if self._stored else []
+
+    async def carry_out(self, job: SPMDJob, action: QueueAction, now: float) -> None:
         path = f"{_KUEUE}/namespaces/{job.metadata.namespace}/workloads"
         try:
-            if step.workload is None:
+            if action is QueueAction.JOIN:
                 await self._create(job, path)
                 return
-            metadata = step.workload["metadata"]
-            if step.verb == "delete":
+            assert self._stored is not None
+            metadata = self._stored["metadata"]
+            if action is QueueAction.LEAVE:
                 precondition = {"preconditions": {"uid": metadata["uid"]}}
                 await self._api.request("DELETE", f"{path}/{metadata['name']}", precondition)
             else:
-                await self._api.request("PUT", f"{path}/{metadata['name']}/status", step.workload)
+                changed = workloads.telling(action, self._stored, job.status or Status(), now)
+                await self._api.request("PUT", f"{path}/{metadata['name']}/status", changed)
         except ApiError as error:
             if error.status not in (404, 409):  # Our copy is behind, and will catch up.
                 raise
@@ -68,11 +80,11 @@ class Kueue:
     async def _create(self, job: SPMDJob, path: str) -> None:
         try:
             priority = 0
-            if reference := queueing.priority_reference(job):
+            if reference := workloads.priority_reference(job):
                 classes = _PRIORITY_CLASSES[reference["kind"]]
                 name = quote(reference["name"], safe="")
                 priority = (await self._api.request("GET", f"{classes}/{name}"))["value"]
-            await self._api.request("POST", path, queueing.workload(job, self._site, priority))
+            await self._api.request("POST", path, workloads.workload(job, self._site, priority))
         except ApiError as error:
             if error.transient or error.status == 409:
                 raise

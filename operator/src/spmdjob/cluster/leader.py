@@ -12,12 +12,12 @@ import kopf
 
 from spmdjob.api.base import API_VERSION, GROUP, PLURAL, VERSION
 from spmdjob.api_server import Api, ApiError
-from spmdjob.cluster import metrics
-from spmdjob.cluster.controller import Context
+from spmdjob.cluster.context import Context
 from spmdjob.cluster.jobs import Jobs
 from spmdjob.cluster.keys import load_key
+from spmdjob.cluster.monitoring import metrics
 from spmdjob.cluster.view import View
-from spmdjob.gang.scheduling import Site
+from spmdjob.pods.scheduling import Site
 
 _log = logging.getLogger(__name__)
 _WATCH_UNREADY_SECONDS = 30

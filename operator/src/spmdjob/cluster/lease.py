@@ -24,6 +24,7 @@ _DURATION_SECONDS = 15
 # A leader gives up this long after its last renewal began, well before another may take over.
 _RENEW_WITHIN_SECONDS = 10
 _RETRY_SECONDS = 2
+_RELEASE_SECONDS = 2
 _Result = TypeVar("_Result")
 
 
@@ -97,7 +98,7 @@ class Lease:
 
     async def _release(self) -> None:
         with contextlib.suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(_RETRY_SECONDS):
+            async with asyncio.timeout(_RELEASE_SECONDS):
                 stored = await self._api.get(self._path)
                 if _holder(stored) == self._identity:
                     await self._write(stored, "")

@@ -1,4 +1,4 @@
-"""What the operator writes about a job: its status and its events."""
+"""A job's record on the API server: the SPMDJob, its status and its events."""
 
 import logging
 import time
@@ -10,19 +10,35 @@ from spmdjob.api.base import API_VERSION, KIND, Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Operator, Phase, Status, format_time
 from spmdjob.api_server import Api, ApiError, core_path, job_path
-from spmdjob.cluster import logs
-from spmdjob.gang.barrier import INVALID_SPEC
-from spmdjob.gang.conditions import in_phase, with_phase_conditions
-from spmdjob.gang.events import Event
-from spmdjob.gang.scheduling import Site
+from spmdjob.cluster.monitoring import logs, metrics
+from spmdjob.control.backend import Outdated
+from spmdjob.decide.edits import in_phase, with_phase_conditions
+from spmdjob.decide.events import Event
+from spmdjob.decide.stages.waiting import INVALID_SPEC
+from spmdjob.pods.scheduling import Site
 
 _log = logging.getLogger(__name__)
 _EVENT_CHARACTERS = 1024
 _VERSION = version("spmdjob")
 
 
-class Outdated(Exception):
-    """The job has changed or gone since it was read."""
+async def read(api: Api, namespace: str, name: str) -> SPMDJob | None:
+    """None for a job that has gone, or that this release cannot read."""
+    stored = await api.get(job_path(namespace, name))
+    if stored is None or "deletionTimestamp" in stored["metadata"]:
+        metrics.forget_job(namespace, name)
+        return None
+    try:
+        job = SPMDJob.from_server(stored)
+    except ValidationError as error:
+        metrics.saw_unreadable_job(namespace, name)
+        if "status" not in stored:
+            await _refuse(api, stored, error)
+        fields = logs.about_name(namespace, name, "Unreadable")
+        _log.warning("the job is left alone, since it cannot be read: %s", error, extra=fields)
+        return None
+    metrics.saw_job(job)
+    return job
 
 
 async def store_status(api: Api, job: SPMDJob, status: Status, site: Site) -> SPMDJob:
@@ -31,7 +47,7 @@ async def store_status(api: Api, job: SPMDJob, status: Status, site: Site) -> SP
     return SPMDJob.from_server(await _put_status(api, job.metadata.to_json(), status))
 
 
-async def refuse(api: Api, stored: Json, error: ValidationError) -> None:
+async def _refuse(api: Api, stored: Json, error: ValidationError) -> None:
     """For a new job that the API server has let through, as it may under an older CRD."""
     first = error.errors()[0]
     message = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"

@@ -1,22 +1,19 @@
 """The operator's copy of the cluster: its own pods and Workloads, and a little of each node."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
-from spmdjob.api.status import parse_time
 from spmdjob.api_server import Api, paths_in
 from spmdjob.cluster.mirror import Mirror
-from spmdjob.gang import queueing
-from spmdjob.gang.names import JOB_LABEL, JOB_UID_LABEL, MAINTENANCE_TAINT
-from spmdjob.gang.pod_status import read_pod
-from spmdjob.gang.scheduling import Site
-from spmdjob.gang.world import Node, Pod
+from spmdjob.decide.world import Node
+from spmdjob.pods import workloads
+from spmdjob.pods.names import JOB_LABEL, JOB_UID_LABEL
+from spmdjob.pods.scheduling import Site
+from spmdjob.pods.status import Pod, node_under, read_node, read_pod
 
 _Item = TypeVar("_Item")
-_UNKNOWN, _GONE = Node(), Node(unready_since=-math.inf)
 
 
 class View:
@@ -44,17 +41,17 @@ class View:
         self._workloads: Mirror[Json] | None = None
         self.mirrors: list[Mirror[Any]] = [*self._pods]
         if not namespaces:
-            self._nodes = Mirror(api, "/api/v1/nodes", "", lambda m: ("", _read_node(m, site)))
-            self._workloads = owned(f"/apis/{queueing.API_VERSION}/workloads", dict, optional=True)
+            self._nodes = Mirror(
+                api, "/api/v1/nodes", "", lambda m: ("", read_node(m, site.pool_label))
+            )
+            self._workloads = owned(f"/apis/{workloads.API_VERSION}/workloads", dict, optional=True)
             self.mirrors += [self._nodes, self._workloads]
 
-    def pods(self, job: SPMDJob) -> list[Pod]:
-        return [pod for mirror in self._pods for pod in mirror.group(_group(job)).values()]
-
-    def node(self, pod: Pod) -> Node:
-        if self._nodes is None or self._nodes.problem or pod.node is None:
-            return _UNKNOWN if pod.orphaned is None else Node(unready_since=pod.orphaned)
-        return self._nodes.group("").get(pod.node, _GONE)
+    def pods(self, job: SPMDJob) -> Iterator[tuple[Pod, Node]]:
+        nodes = None if self._nodes is None or self._nodes.problem else self._nodes.group("")
+        for mirror in self._pods:
+            for pod in mirror.group(_group(job)).values():
+                yield pod, node_under(pod, nodes)
 
     def workload(self, job: SPMDJob) -> Json | None:
         found = self._workloads.group(_group(job)) if self._workloads else {}
@@ -88,14 +85,3 @@ def _read_own_pod(manifest: Json) -> Pod:
     if metadata["name"] != pod.id.name(metadata["labels"][JOB_LABEL]):
         raise ValueError("a copy of one of our pods")
     return pod
-
-
-def _read_node(manifest: Json, site: Site) -> Node:
-    conditions = manifest.get("status", {}).get("conditions", [])
-    unready = [c for c in conditions if c["type"] == "Ready" and c["status"] != "True"]
-    taints = manifest.get("spec", {}).get("taints", [])
-    return Node(
-        parse_time(unready[0].get("lastTransitionTime") or 0) if unready else None,
-        manifest["metadata"].get("labels", {}).get(site.pool_label, ""),
-        maintenance=any(taint["key"] == MAINTENANCE_TAINT for taint in taints),
-    )

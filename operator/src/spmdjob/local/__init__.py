@@ -1,1 +1,1 @@
-"""Carries decisions out on this machine, with a supervisor process in place of each pod."""
+"""The local backend: each host is a supervisor process on this machine."""

@@ -1,4 +1,4 @@
-"""A supervisor process on loopback, standing in for a pod."""
+"""One host's supervisor, as a child process that listens on loopback."""
 
 import os
 import signal
@@ -12,15 +12,15 @@ from dataclasses import replace
 from typing import IO
 
 from spmd_supervisor import __main__ as supervisor
-from spmd_supervisor import processes
-from spmd_supervisor.launch import POD_UID_VARIABLE, SECRET_VARIABLE, Launch
+from spmd_supervisor.command import processes
+from spmd_supervisor.protocol.setup import POD_UID_VARIABLE, SECRET_VARIABLE, Setup
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import FailureKind, Status
-from spmdjob.gang.pod_status import TERMINATED
-from spmdjob.gang.world import Pod, Trouble
+from spmdjob.decide.failures import reasons
+from spmdjob.decide.world import Evidence, Instance
 
 LOOPBACK = "127.0.0.1"
-# Shorter than a pod's, since someone is waiting at the terminal.
+# Short, since someone is waiting at the terminal.
 GRACE_SECONDS = 5
 _EXIT_SECONDS = 2
 
@@ -33,29 +33,19 @@ class LocalHost:
         self,
         host_id: HostId,
         status: Status,
-        setup: tuple[Launch, dict[str, str]],
+        setup: tuple[Setup, dict[str, str]],
         command: Sequence[str],
         secret: str,
         read_output: Reader,
     ) -> None:
         uid = str(uuid.uuid4())
-        self._pod = Pod(
-            host_id,
-            uid,
-            status.attempt,
-            time.time(),
-            address=LOOPBACK,
-            running=True,
-            grace_seconds=GRACE_SECONDS,
-            round=status.recovery.round,
-        )
         self._kill_at: float | None = None
-        launch, env = setup
+        argument, env = setup
         with socket.create_server((LOOPBACK, 0)) as listener:
-            self.port: int = listener.getsockname()[1]
-            launch = replace(launch, listen_fd=listener.fileno())
+            port = listener.getsockname()[1]
+            argument = replace(argument, listen_fd=listener.fileno())
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", supervisor.__file__, launch.to_json(), *command],
+                [sys.executable, "-I", "-S", supervisor.__file__, argument.to_json(), *command],
                 env=env | {SECRET_VARIABLE: secret, POD_UID_VARIABLE: uid},
                 # The supervisor ends everything when this pipe closes, however we ourselves end.
                 stdin=subprocess.PIPE,
@@ -65,40 +55,53 @@ class LocalHost:
                 # Away from the terminal's Ctrl-C, which is ours to turn into an orderly stop.
                 start_new_session=True,
             )
+        self._instance = Instance(
+            host_id,
+            uid,
+            status.attempt,
+            time.time(),
+            address=LOOPBACK,
+            port=port,
+            running=True,
+            grace_seconds=GRACE_SECONDS,
+            wave=status.recovery.wave,
+        )
         assert self._process.stdout is not None
         assert self._process.stderr is not None
         read_output(host_id, self._process.stdout, False)
         read_output(host_id, self._process.stderr, True)
 
-    def pod(self) -> Pod | None:
+    def instance(self) -> Instance | None:
         """As it is now, or None once it has been deleted and has ended."""
-        if not self._pod.finished:
+        if not self._instance.finished:
             if self._kill_at is not None and time.monotonic() > self._kill_at:
                 below = processes.descendants(self._process.pid, processes.parents())
                 processes.send([self._process.pid, *below], signal.SIGKILL)
             if (returned := self._process.poll()) is not None:
                 self._sweep()
-                self._pod = replace(
-                    self._pod, running=False, finished=True, ending=_ending(returned)
+                self._instance = replace(
+                    self._instance, running=False, finished=True, ending=_ending(returned)
                 )
-        return None if self._pod.deleted and self._pod.finished else self._pod
+        return None if self._instance.deleted and self._instance.finished else self._instance
 
     def end(self, *, delete: bool) -> None:
         assert self._process.stdin is not None
         self._process.stdin.close()
         self._kill_at = self._kill_at or time.monotonic() + _EXIT_SECONDS
-        self._pod = replace(self._pod, expired=True, deleted=delete or self._pod.deleted)
+        self._instance = replace(
+            self._instance, expired=True, deleted=delete or self._instance.deleted
+        )
 
     def _sweep(self) -> None:
-        """As the end of a container would, for a supervisor that was killed."""
+        """A supervisor that was killed has left its processes behind."""
         processes.send(processes.in_session(self._process.pid, processes.parents()), signal.SIGKILL)
 
 
-def _ending(returned: int) -> Trouble:
+def _ending(returned: int) -> Evidence:
     if returned in (0, 128 + signal.SIGTERM):
-        return Trouble(TERMINATED, "its supervisor was ended")
+        return Evidence(reasons.TERMINATED, "its supervisor was ended")
     how = f"was killed by signal {-returned}" if returned < 0 else f"exited with code {returned}"
-    return Trouble("ContainerExited", f"its supervisor {how}", kind=FailureKind.WORKLOAD)
+    return Evidence(reasons.INSTANCE_EXITED, f"its supervisor {how}", kind=FailureKind.WORKLOAD)
 
 
 def memory_bytes() -> int:

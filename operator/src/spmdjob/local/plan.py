@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from spmd.axes import FILL, Axis, fit_axes
-from spmd_supervisor.launch import Launch
+from spmd.layout.axes import FILL, Axis, fit_axes
+from spmd_supervisor.protocol.setup import Setup
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId, Shape
-from spmdjob.gang import manifests, template, variables
+from spmdjob.api.template import declared_env
+from spmdjob.api.variables import ON_THE_CPU, job_variables, supervisor_setup
 
 _MOST_HOSTS = 32
 _BYTES_PER_HOST = 2**30
@@ -81,12 +82,11 @@ def _refit(mesh: tuple[Axis, ...], devices: int) -> tuple[Axis, ...]:
 
 def host_setup(
     job: SPMDJob, shape: Shape, host: HostId, caller: Mapping[str, str]
-) -> tuple[Launch, dict[str, str]]:
-    """What the pod's spec and the kubelet would give the supervisor."""
-    injected = variables.job_variables(job, shape, host)
-    injected |= variables.hardware_variables(job.name, shape, host)
+) -> tuple[Setup, dict[str, str]]:
+    """The supervisor's first argument, and its environment."""
+    injected = job_variables(job, shape, host) | ON_THE_CPU
     env = {k: v for k, v in caller.items() if not k.startswith(_FOREIGN + _STALE)} | injected
-    declared = [e for e in template.declared_env(job.spec) if not e.name.startswith(_FOREIGN)]
+    declared = [e for e in declared_env(job.spec) if not e.name.startswith(_FOREIGN)]
     for entry in declared:
         if entry.value_from is None:
             env[entry.name] = entry.value or ""
@@ -95,7 +95,7 @@ def host_setup(
                 f"{entry.name} takes its value from the cluster; "
                 f"to run here, set it yourself: export {entry.name}=..."
             )
-    return manifests.launch(shape, list(injected), declared), env
+    return supervisor_setup(shape, list(injected), declared), env
 
 
 def _is_optional(source: Mapping[str, object]) -> bool:

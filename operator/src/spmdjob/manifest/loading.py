@@ -13,10 +13,10 @@ from pydantic import ValidationError
 from spmdjob.api.base import KIND, Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.errors import Invalid
-from spmdjob.gang.manifests import spec_problem
 from spmdjob.manifest import advice, pod_check
 from spmdjob.manifest.documents import MAX_BYTES, Document, read_documents
 from spmdjob.manifest.overrides import override
+from spmdjob.pods.manifests import spec_problem
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.axes import Axis, fit_axes
+from spmd.layout.axes import Axis, fit_axes
 from spmd.layout.devices import computed_devices
 from spmd.layout.links import link_loads, wraparound
 from spmd.layout.mesh import Place, lay_out

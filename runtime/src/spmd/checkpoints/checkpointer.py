@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import logging
 import operator
-import threading
 import time
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from spmd import reporting, steps
 from spmd.arguments import whole_number
 from spmd.checkpoints.folder import require_shared
-from spmd.checkpoints.notice import Notice
-from spmd.gang import Gang
-from spmd.steps import DataOrder
+from spmd.loop.notice import SyncPoint
+from spmd.loop.steps import DataOrder
+from spmd.loop.training import TrainingLoop
+from spmd.peers.group import Peers
 
 _log = logging.getLogger("spmd")
 
@@ -49,8 +48,6 @@ class Storage(Protocol):
     def finish_writing(self) -> None:
         """Wait for the commit, and release what the storage holds."""
 
-    def watch_for_sigterm(self) -> Notice: ...
-
 
 class _Unsaved(NamedTuple):
     step: int
@@ -73,22 +70,28 @@ def _order_changes(saved: DataOrder, now: DataOrder) -> list[str]:
 class BaseCheckpointer:
     """A framework's Checkpointer supplies the storage, and documents the arguments."""
 
-    def __init__(self, storage: Storage, gang: Gang, every: int) -> None:
-        self._storage, self._gang = storage, gang
+    def __init__(
+        self,
+        storage: Storage,
+        peers: Peers,
+        loop: TrainingLoop,
+        every: int,
+        sync_point: SyncPoint | None = None,
+    ) -> None:
+        self._storage, self._peers, self._loop = storage, peers, loop
         self._every = whole_number("every", every, 1)
-        require_shared(storage.folder, gang)
+        require_shared(storage.folder, peers)
         latest = storage.latest_step()
-        gang.agree("a Checkpointer", {"every": every, "the latest checkpoint": latest})
+        peers.agree("a Checkpointer", {"every": every, "the latest checkpoint": latest})
         self._saved = latest
         self._given: int | None = None
         self._unsaved: _Unsaved | None = None
         self._order: DataOrder | None = None
         self._order_is_binding = False
-        self._stopping = self._closed = False
-        self._thread = threading.current_thread()
-        self._notice = storage.watch_for_sigterm()
-        self._watcher = steps.Watcher(self._data_starts, self._before_step)
-        steps.watchers.append(self._watcher)
+        self._closed = False
+        self._saver = loop.add_saver(
+            peers, sync_point, data_starts=self._data_starts, save_to_stop=self._save_to_stop
+        )
 
     def restore(self, initial: State, *, allow_data_change: bool = False) -> tuple[State, int]:
         """The latest state and the step after it, or `initial` and 0.
@@ -112,8 +115,7 @@ class BaseCheckpointer:
         """
         step = whole_number("step", operator.index(step), 0)
         self._require_later(step)
-        steps.was_trained(step)
-        order = steps.order_of(step)
+        order = self._loop.was_trained(step)
         if order is not None:
             self._require_same_order(order)
             self._order, self._order_is_binding = order, False
@@ -122,7 +124,7 @@ class BaseCheckpointer:
         if step != self._saved:
             self._unsaved = _Unsaved(step, self._storage.hold(state))
         due = _is_due(previous, step, self._every)
-        self._stop_if_asked()
+        self._loop.stop_if_asked(self._saver)
         if due:
             self._write()
         return due
@@ -159,26 +161,24 @@ class BaseCheckpointer:
     def _let_go(self) -> None:
         if not self._closed:
             self._closed, self._unsaved = True, None
-            steps.watchers.remove(self._watcher)
-            self._notice.close()
+            self._loop.remove_saver(self._saver)
 
     def _write(self) -> None:
         if self._unsaved is not None:
             step, held = self._unsaved
-            self._gang.agree("a save", {"the step to save": step})
+            self._peers.agree("a save", {"the step to save": step})
             self._storage.start_writing(step, held, self._order)
             self._saved, self._unsaved = step, None
 
-    def _stop_if_asked(self) -> None:
-        self._stopping = self._stopping or self._notice.has_come()
+    def _save_to_stop(self) -> bool:
         # A state that the loop has donated or overwritten is gone. The next save() has a newer one.
-        if self._stopping and (not self._unsaved or self._storage.is_intact(self._unsaved.held)):
-            self.close()
-            if self._gang.leads:
-                saved = "nothing to save" if self._saved is None else f"step {self._saved} saved"
-                _log.warning("stopping on SIGTERM, with %s", saved)
-            reporting.report_interruption()
-            raise SystemExit(0)
+        if self._unsaved and not self._storage.is_intact(self._unsaved.held):
+            return False
+        self.close()
+        if self._peers.leads:
+            saved = "nothing to save" if self._saved is None else f"step {self._saved} saved"
+            _log.warning("stopping on SIGTERM, with %s", saved)
+        return True
 
     def _require_later(self, step: int) -> None:
         if self._closed:
@@ -208,8 +208,3 @@ class BaseCheckpointer:
         # Data that starts elsewhere is for something else, such as evaluation.
         if step - 1 == self._saved:
             self._require_same_order(order)
-
-    def _before_step(self, gang: Gang) -> None:
-        # A place to stop must be one that all hosts pass, in the same order among their saves.
-        if gang.members == self._gang.members and threading.current_thread() is self._thread:
-            self._stop_if_asked()

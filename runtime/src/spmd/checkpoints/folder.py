@@ -10,7 +10,7 @@ import uuid
 from typing import Any
 
 from spmd.errors import DisagreementError
-from spmd.gang import Gang
+from spmd.peers.group import Peers
 from spmd.wording import name_some
 
 # Network file systems may take a moment to show one client what another wrote.
@@ -41,15 +41,15 @@ def occupied(place: Any) -> FileExistsError:
     return FileExistsError(f"{place} holds something else; move it, or use another folder")
 
 
-def require_shared(folder: Any, gang: Gang) -> None:
+def require_shared(folder: Any, peers: Peers) -> None:
     """`folder` is a `pathlib.Path`, or a path of the same kind into an object store."""
     mine = f".spmd-probe-{uuid.uuid4().hex}"
     try:
-        failure = _write(folder, mine)
+        error = _write(folder, mine)
         topic = "the checkpoint folder"
-        first = gang.settle(topic, mine, lambda names: next(iter(names.values())), failure)
+        first = peers.settle(topic, mine, lambda names: next(iter(names.values())), error)
         sight = {"folder": str(folder), "sees": _appears(folder / first)}
-        gang.settle(topic, sight, _require_all_see)
+        peers.settle(topic, sight, _require_all_see)
     finally:
         with contextlib.suppress(OSError):
             (folder / mine).unlink()

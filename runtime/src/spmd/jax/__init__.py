@@ -1,13 +1,13 @@
 """Start-up, meshes, feeding and checkpoints for a JAX program on many hosts."""
 
-from spmd.axes import Axis
 from spmd.errors import DisagreementError, PeerError, ReadError
 from spmd.jax._checkpoints import Checkpointer
 from spmd.jax._data import Loader, data_shard, feed
 from spmd.jax._mesh import make_mesh
 from spmd.jax._start import init
 from spmd.jax._tpu import compile_only_devices
-from spmd.steps import Step
+from spmd.layout.axes import Axis
+from spmd.loop.steps import Step
 
 __all__ = [
     "Axis",

@@ -9,7 +9,8 @@ import jax
 from spmd.arguments import whole_number_or_none
 from spmd.checkpoints.checkpointer import BaseCheckpointer
 from spmd.checkpoints.folder import checkpoint_directory
-from spmd.jax._internals import gang_of
+from spmd.jax._internals import peers_of, sync_point
+from spmd.loop.current import current_loop
 
 
 class Checkpointer(BaseCheckpointer):
@@ -39,5 +40,6 @@ class Checkpointer(BaseCheckpointer):
                 "or add it to the image"
             ) from error
         keep = whole_number_or_none("keep", keep, 1)
-        gang = gang_of(range(jax.process_count()))
-        super().__init__(OrbaxStorage(checkpoint_directory(directory), keep, gang), gang, every)
+        peers = peers_of(range(jax.process_count()))
+        storage = OrbaxStorage(checkpoint_directory(directory), keep, peers)
+        super().__init__(storage, peers, current_loop(), every, sync_point())

@@ -10,14 +10,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from spmd.jax._internals import gang_of, maker_of_arrays_like
+from spmd.jax._internals import maker_of_arrays_like, peers_of
+from spmd.loop.current import current_loop
+from spmd.loop.steps import Step
 from spmd.rows.feed import feed_batches
 from spmd.rows.loader import BaseLoader
 from spmd.rows.placing import Assemble, Indices, Spec, Specs
 from spmd.rows.prefetch import DEFAULT_DEPTH
 from spmd.rows.shares import MeshMap, Shares
 from spmd.rows.source import Transform
-from spmd.steps import Step
 
 
 class Loader(BaseLoader):
@@ -60,6 +61,7 @@ class Loader(BaseLoader):
         super().__init__(
             dataset,
             _Backend(mesh),
+            current_loop(),
             batch_size=batch_size,
             batch_axes=batch_axes,
             specs=_by_path(specs),
@@ -102,6 +104,7 @@ def feed(
     return feed_batches(
         local_batches,
         _Backend(mesh),
+        current_loop(),
         batch_axes=batch_axes,
         specs=_by_path(specs),
         batch_size=batch_size,
@@ -114,7 +117,7 @@ class _Backend:
     def __init__(self, mesh: Mesh) -> None:
         self._jax_mesh = mesh
         self.mesh = _map_of(mesh)
-        self.gang = gang_of(self.mesh.processes.ravel().tolist())
+        self.peers = peers_of(self.mesh.processes.ravel().tolist())
 
     def sharding(self, name: str, shape: tuple[int, ...], spec: Spec) -> tuple[Indices, Assemble]:
         entries = [axes[0] if len(axes) == 1 else axes or None for axes in spec]

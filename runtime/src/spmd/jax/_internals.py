@@ -1,4 +1,4 @@
-"""Every use of JAX's private modules, so that a new JAX can break only this file."""
+"""Every import of JAX's private modules, so that a new JAX can break only this file."""
 
 from __future__ import annotations
 
@@ -9,10 +9,14 @@ from typing import Any
 import jax
 from jax._src import cloud_tpu_init, distributed, xla_bridge
 from jax._src.interpreters import pxla
-from jaxlib import _jax
+from jax.experimental import multihost_utils
 
-from spmd.gang import Gang
-from spmd.launch import Rendezvous
+from spmd.loop.notice import SyncPoint
+from spmd.peers.group import Peers, Rounds
+from spmd.peers.rendezvous import Rendezvous
+
+# One for the process, as JAX's client and its store are.
+_ROUNDS = Rounds()
 
 
 def backend_has_started() -> bool:
@@ -33,16 +37,11 @@ def joined_rendezvous() -> Rendezvous:
     return Rendezvous(str(state.coordinator_address), state.num_processes, state.process_id)
 
 
-def has_preemption_service() -> bool:
-    return distributed.global_state.preemption_sync_manager is not None
-
-
-def keep_cpu_collectives_on_loopback() -> None:
-    """Gloo otherwise listens at whatever the host's name resolves to, or fails if nothing."""
-    module: Any = _jax
-    module.make_gloo_tcp_collectives = functools.partial(
-        module.make_gloo_tcp_collectives, hostname="127.0.0.1"
-    )
+def sync_point() -> SyncPoint | None:
+    """None unless JAX's preemption service runs, and so catches SIGTERM."""
+    if distributed.global_state.preemption_sync_manager is None:
+        return None
+    return multihost_utils.reached_preemption_sync_point
 
 
 def maker_of_arrays_like(first: jax.Array, devices: list[Any]) -> Callable[[list[Any]], Any]:
@@ -54,14 +53,14 @@ def maker_of_arrays_like(first: jax.Array, devices: list[Any]) -> Callable[[list
     return functools.partial(put, jax.typeof(first), first.sharding, devices=devices)
 
 
-def gang_of(processes: Iterable[int]) -> Gang:
+def peers_of(processes: Iterable[int]) -> Peers:
     client, members = distributed.global_state.client, set(processes)
     if client is None and len(members) > 1:
         raise RuntimeError(
             f"the devices belong to {len(members)} processes, which have not met; "
             "call spmd.jax.init() before anything else uses JAX"
         )
-    return Gang(client and _CoordinatorStore(client), jax.process_index(), members)
+    return Peers(client and _CoordinatorStore(client), _ROUNDS, jax.process_index(), members)
 
 
 class _CoordinatorStore:

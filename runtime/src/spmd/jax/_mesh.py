@@ -12,8 +12,8 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 from numpy.typing import NDArray
 
-from spmd.axes import Axis, requested_axes
 from spmd.jax._start import init
+from spmd.layout.axes import Axis, requested_axes
 from spmd.layout.mesh import Place, lay_out
 
 

@@ -6,27 +6,23 @@ holds the data's order. Orbax commits a step as a whole.
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from jax.experimental import multihost_utils
 
 from spmd.checkpoints.background import Background, begin_together
-from spmd.checkpoints.notice import Notice, SignalNotice
-from spmd.gang import Gang
 from spmd.jax._folder import Folder
-from spmd.jax._internals import has_preemption_service
-from spmd.steps import DataOrder
+from spmd.loop.steps import DataOrder
+from spmd.peers.group import Peers
 from spmd.wording import name_some
 
 
 class OrbaxStorage:
-    def __init__(self, directory: str, keep: int | None, gang: Gang) -> None:
-        self._folder, self._keep, self._gang = Folder(directory), keep, gang
+    def __init__(self, directory: str, keep: int | None, peers: Peers) -> None:
+        self._folder, self._keep, self._peers = Folder(directory), keep, peers
         self.folder = self._folder.path
         self._writer: Background | None = None
 
@@ -54,7 +50,7 @@ class OrbaxStorage:
 
     def start_writing(self, step: int, held: Any, order: DataOrder | None) -> None:
         self.finish_writing()
-        begin_together(lambda: self._folder.begin(step), step, self._gang)
+        begin_together(lambda: self._folder.begin(step), step, self._peers)
         items = ocp.args.Composite(
             # Orbax takes only containers, and a state may be a single array.
             state=ocp.args.PyTreeSave({"state": jax.tree.map(_to_store, held)}),
@@ -69,7 +65,7 @@ class OrbaxStorage:
 
     def _commit(self, orbax: Any) -> None:
         orbax.close()
-        if self._gang.leads:
+        if self._peers.leads:
             self._folder.finish(self._keep)
 
     def is_writing(self) -> bool:
@@ -77,31 +73,10 @@ class OrbaxStorage:
 
     def finish_writing(self) -> None:
         if self._writer is not None:
-            failure, self._writer = self._writer.wait(), None
+            error, self._writer = self._writer.wait(), None
             # Without a round: the other hosts may be waiting for this one in Orbax's barrier.
-            if failure is not None:
-                raise failure
-
-    def watch_for_sigterm(self) -> Notice:
-        return _PreemptionNotice() if has_preemption_service() else SignalNotice(self._gang)
-
-
-class _PreemptionNotice:
-    """JAX's own service, which sends no message until there has been a SIGTERM.
-
-    It names one call, once per process, so the count and the answer outlive any Checkpointer.
-    """
-
-    _calls = itertools.count()
-    _came = False
-
-    def has_come(self) -> bool:
-        if multihost_utils.reached_preemption_sync_point(next(self._calls)):
-            _PreemptionNotice._came = True
-        return self._came
-
-    def close(self) -> None:
-        """The service keeps its signal handler until the process ends."""
+            if error is not None:
+                raise error
 
 
 def _is_key(leaf: Any) -> bool:

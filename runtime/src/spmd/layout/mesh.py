@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.axes import Axis, fit_axes
+from spmd.layout.axes import Axis, fit_axes
 from spmd.layout.links import wraparound
 from spmd.layout.search import lay_out_box
 

@@ -79,7 +79,7 @@ def _best_ring(
     """The axis's load, and the places of its first ring."""
     *grid, on_chip = factors
     closes = tuple(wraps[i] and strides[i] * grid[i] == box[i] for i in range(len(grid)))
-    # A step of stride s runs beside s - 1 other rings, and rings that share chips share links.
+    # A hop of stride s runs beside s - 1 other rings, and rings that share chips share links.
     sharing = box[-1] // on_chip
     options = [
         (sharing * max(load * stride for load, stride in zip(loads, strides)), tour)
@@ -106,7 +106,7 @@ def _tours(grid: Shape, wraps: tuple[bool, ...]) -> list[tuple[list[int], NDArra
 def _closed_snake(grid: Shape, order: Shape) -> NDArray[np.int64]:
     """Sweep rows along `order[0]`, and come home along the first column.
 
-    A row is itself a snake through the other directions. With an even number of rows, every step
+    A row is itself a snake through the other directions. With an even number of rows, every hop
     is to a neighbour.
     """
     if len(order) < 2:
@@ -120,7 +120,7 @@ def _snake(grid: Shape, order: Shape) -> NDArray[np.int64]:
     """An open path from the origin through the given directions, the last one fastest."""
     path = np.zeros((1, len(grid)), np.int64)
     for direction in reversed(order):
-        step = np.eye(len(grid), dtype=np.int64)[direction]
-        layers = [(path[::-1] if i % 2 else path) + i * step for i in range(grid[direction])]
+        hop = np.eye(len(grid), dtype=np.int64)[direction]
+        layers = [(path[::-1] if i % 2 else path) + i * hop for i in range(grid[direction])]
         path = np.concatenate(layers)
     return path

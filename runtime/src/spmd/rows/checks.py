@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from spmd.errors import DisagreementError
-from spmd.gang import require_same
+from spmd.peers.group import require_same
 from spmd.rows.local_batch import Form, LocalBatch
 from spmd.rows.placing import Specs
 from spmd.rows.shares import MeshMap

@@ -11,20 +11,21 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from spmd import steps
 from spmd.arguments import whole_number, whole_number_or_none
 from spmd.errors import ReadError
+from spmd.loop.steps import Step
+from spmd.loop.training import TrainingLoop
 from spmd.rows import checks
 from spmd.rows.local_batch import LocalBatch, from_batch
 from spmd.rows.placing import Backend, Placer, Specs
 from spmd.rows.prefetch import prefetched
 from spmd.rows.shares import Shares, nearest_multiples
-from spmd.steps import Step
 
 
 def feed_batches(
     local_batches: Iterable[Any],
     backend: Backend,
+    loop: TrainingLoop,
     *,
     batch_axes: str | Sequence[str] | None,
     specs: Specs,
@@ -35,13 +36,15 @@ def feed_batches(
     start = whole_number("start_step", start_step, 0)
     batch_size = whole_number_or_none("batch_size", batch_size, 1)
     placement = checks.placement_settings(backend.mesh, batch_axes, specs)
-    backend.gang.agree("a feed", {**placement, "batch size": batch_size, "start_step": start})
-    feed = _Feed(backend, Shares(backend.mesh, batch_axes, backend.gang.process), specs, batch_size)
+    backend.peers.agree("a feed", {**placement, "batch size": batch_size, "start_step": start})
+    feed = _Feed(
+        backend, Shares(backend.mesh, batch_axes, backend.peers.process), specs, batch_size
+    )
     # Each shard's stream is its own, so a position in them means nothing with another count.
     order = {"data shards": feed.shards}
-    steps.announce(order, start)
+    loop.announce(order, start)
     fed = feed.steps(local_batches, start, whole_number("prefetch", prefetch, 0))
-    return steps.hand_over(fed, order, backend.gang)
+    return loop.hand_over(fed, order, backend.peers)
 
 
 class _Feed:
@@ -49,15 +52,15 @@ class _Feed:
         self, backend: Backend, shares: Shares, specs: Specs, batch_size: int | None
     ) -> None:
         self._backend, self._shares, self._specs = backend, shares, specs
-        self._gang = backend.gang.branch()
+        self._peers = backend.peers.branch()
         self._shard, self.shards, self._blocks = shares.data_shard()
         self._block_size = None if batch_size is None else shares.block_size(batch_size)
 
     def steps(self, source: Iterable[Any], start: int, depth: int) -> Generator[Step, None, None]:
         batches = self._read(source, start)
-        first, failure = _try_next(batches)
+        first, error = _try_next(batches)
         post = {"form": checks.form_post(first), "rows": first.rows if first else 0}
-        form, largest = self._gang.settle("a feed's first batch", post, _judge_first, failure)
+        form, largest = self._peers.settle("a feed's first batch", post, _judge_first, error)
         if form is None:
             return
         size = self._block_size or self._block_size_for(largest, batches)
@@ -71,10 +74,10 @@ class _Feed:
         )
         with closing(prefetched(placed, depth)) as ready:
             for step in itertools.count(start):
-                item, failure = _try_next(ready)
+                item, error = _try_next(ready)
                 data, rows, checksums = item or (None, 0, {})
                 topic = f"step {step} of a feed"
-                if not self._gang.settle(topic, [rows, checksums], _judge_step, failure):
+                if not self._peers.settle(topic, [rows, checksums], _judge_step, error):
                     return
                 yield Step(step, data, placer.mask(rows))
 
@@ -88,7 +91,7 @@ class _Feed:
                     step += 1
         except Exception as error:
             raise ReadError(
-                f"{self._gang.host} could not read its batch for step {step}: "
+                f"{self._peers.host} could not read its batch for step {step}: "
                 f"{type(error).__name__}: {error}"
             ) from error
 
@@ -104,8 +107,8 @@ class _Feed:
         return -(-rows // blocks)
 
     def _any_host_has_more(self, batches: Iterator[LocalBatch]) -> bool:
-        second, failure = _try_next(batches)
-        return self._gang.any("a feed's second batch", second is not None, failure)
+        second, error = _try_next(batches)
+        return self._peers.any("a feed's second batch", second is not None, error)
 
     def _place(
         self, batch: LocalBatch | None, step: int, placer: Placer, room: int
@@ -113,7 +116,7 @@ class _Feed:
         rows = batch.rows if batch else 0
         if rows > room:
             raise ValueError(
-                f"{self._gang.host} has {rows} rows for step {step}, but batches were fixed at "
+                f"{self._peers.host} has {rows} rows for step {step}, but batches were fixed at "
                 f"{room} a data shard; give feed() a batch_size of {rows * self.shards} or more"
             )
         checksums = {}

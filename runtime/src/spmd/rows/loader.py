@@ -7,8 +7,9 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from spmd import steps
 from spmd.arguments import whole_number, whole_number_or_none
+from spmd.loop.steps import Step
+from spmd.loop.training import TrainingLoop
 from spmd.rows import checks
 from spmd.rows.local_batch import Form, LocalBatch
 from spmd.rows.placing import Backend, Placer, Specs
@@ -17,7 +18,6 @@ from spmd.rows.reader import Read, Reader, Reads, ThreadReads
 from spmd.rows.schedule import Plan, Schedule
 from spmd.rows.shares import Shares, rows_of
 from spmd.rows.source import Collate, Source, Transform
-from spmd.steps import Step
 
 
 class BaseLoader:
@@ -27,6 +27,7 @@ class BaseLoader:
         self,
         dataset: Any,
         backend: Backend,
+        loop: TrainingLoop,
         *,
         batch_size: int,
         batch_axes: str | Sequence[str] | None,
@@ -52,24 +53,24 @@ class BaseLoader:
         self._start = whole_number("start_step", start_step, 0)
         epochs = whole_number_or_none("epochs", epochs, 1)
         placement = checks.placement_settings(backend.mesh, batch_axes, specs)
-        backend.gang.agree(
+        backend.peers.agree(
             "a Loader", {**order, **placement, "epochs": epochs, "start_step": self._start}
         )
-        self._gang = backend.gang.branch()
-        self._backend, self._specs, self._order = backend, specs, order
+        self._peers = backend.peers.branch()
+        self._backend, self._loop, self._specs, self._order = backend, loop, specs, order
         self._schedule = Schedule(
             self._source.length, int(batch_size), bool(shuffle), int(seed), remainder
         )
         self._stop = None if epochs is None else epochs * self.steps_per_epoch
-        self._shares = Shares(backend.mesh, batch_axes, backend.gang.process)
+        self._shares = Shares(backend.mesh, batch_axes, backend.peers.process)
         self._block_size = self._shares.block_size(self._schedule.batch_size)
         self._rows = rows_of(self._shares.held, self._block_size)
-        self._reader = Reader(self._source, self._rows, int(seed), self._gang.host)
+        self._reader = Reader(self._source, self._rows, int(seed), self._peers.host)
         if prefetch is None:
             prefetch = 0 if self._source.is_instant(len(self._rows)) else DEFAULT_DEPTH
         self._prefetch = whole_number("prefetch", prefetch, 0)
         self._readers = whole_number("readers", readers, 1)
-        steps.announce(order, self._start)
+        loop.announce(order, self._start)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -82,7 +83,7 @@ class BaseLoader:
         return max(self._stop - self._start, 0)
 
     def __iter__(self) -> Generator[Step, None, None]:
-        return steps.hand_over(self._steps(), self._order, self._gang)
+        return self._loop.hand_over(self._steps(), self._order, self._peers)
 
     def _steps(self) -> Generator[Step, None, None]:
         if self._stop is not None and self._start >= self._stop:
@@ -107,13 +108,13 @@ class BaseLoader:
 
     def _read_first(self, reads: Reads) -> tuple[Read, Form]:
         """Hosts compare their first batch. One that holds only padding learns the form from it."""
-        batch, failure = None, None
+        batch, raised = None, None
         try:
             plan, batch = next(reads)
         except Exception as error:
-            failure = error
+            raised = error
         post = {"form": checks.form_post(batch), "checksums": self._checksums(batch, self._start)}
-        agreed = self._gang.settle("a Loader's first batch", post, _judge_first, failure)
+        agreed = self._peers.settle("a Loader's first batch", post, _judge_first, raised)
         return (plan, batch), checks.form_to_use(batch, agreed)
 
     def _checksums(self, batch: LocalBatch | None, step: int) -> dict[str, int]:

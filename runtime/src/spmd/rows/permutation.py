@@ -13,7 +13,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-_ROUNDS = 8
+_KEYS = 8
 # A Feistel network mixes poorly when its halves have only two or three values.
 _SMALLEST_HALF = 4
 
@@ -21,7 +21,7 @@ _SMALLEST_HALF = 4
 def permute(positions: NDArray[np.int64], length: int, seed: int, epoch: int) -> NDArray[np.int64]:
     """The examples at these positions of the epoch's shuffle of `range(length)`."""
     # The network permutes a rectangle just larger than the dataset. A value that lands outside the
-    # dataset goes round again, which keeps the map one-to-one.
+    # dataset goes through again, which keeps the map one-to-one.
     height = max(math.isqrt(length - 1) + 1, _SMALLEST_HALF)
     width = max(-(-length // height), _SMALLEST_HALF)
     keys = _keys("order", seed, epoch)
@@ -39,7 +39,7 @@ def example_seeds(examples: NDArray[np.int64], seed: int, epoch: int) -> list[in
 
 
 def _keys(purpose: str, seed: int, epoch: int) -> NDArray[np.uint64]:
-    digest = hashlib.blake2b(f"{purpose} {seed} {epoch}".encode(), digest_size=8 * _ROUNDS)
+    digest = hashlib.blake2b(f"{purpose} {seed} {epoch}".encode(), digest_size=8 * _KEYS)
     return np.frombuffer(digest.digest(), "<u8")
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.gang import Gang
+from spmd.peers.group import Peers
 from spmd.rows import nesting as nest
 from spmd.rows.local_batch import Form, LocalBatch
 from spmd.rows.nesting import Path
@@ -28,7 +28,7 @@ class Backend(Protocol):
     """What the core needs from a framework, for one mesh."""
 
     mesh: MeshMap
-    gang: Gang  # The processes that have devices in the mesh.
+    peers: Peers  # The processes that have devices in the mesh.
 
     def sharding(self, name: str, shape: tuple[int, ...], spec: Spec) -> tuple[Indices, Assemble]:
         """How arrays of this shape and spec are made. `name` is for errors."""
@@ -75,7 +75,7 @@ class Placer:
         if batch is None:
             batch = self._form.empty()
         if batch.form != self._form:
-            self._form.require(batch.form, f"step {step} of {self._backend.gang.host}")
+            self._form.require(batch.form, f"step {step} of {self._backend.peers.host}")
         arrays = [place(leaf) for place, leaf in zip(self._place_leaves, batch.padded(self._rows))]
         return nest.unflatten(self._form.nesting, iter(arrays))
 

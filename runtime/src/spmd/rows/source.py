@@ -87,7 +87,7 @@ class Source:
             if len(values) != len(indices):
                 raise ValueError(f"asked for {len(indices)} examples and got {len(values)}")
         except Exception as error:
-            list(one_by_one)  # A batched read does not say which example is at fault.
+            list(one_by_one)  # A batched read does not say which example is bad.
             raise BadExample(None) from error
         return iter(values)
 

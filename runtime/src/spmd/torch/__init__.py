@@ -1,8 +1,8 @@
 """Start-up, meshes, feeding and checkpoints for a PyTorch/XLA program on many hosts."""
 
-from spmd.axes import Axis
 from spmd.errors import DisagreementError, PeerError, ReadError
-from spmd.steps import Step
+from spmd.layout.axes import Axis
+from spmd.loop.steps import Step
 from spmd.torch._checkpoints import Checkpointer, read_checkpoint
 from spmd.torch._data import Loader, data_shard, feed
 from spmd.torch._mesh import make_mesh

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from spmd.arguments import whole_number_or_none
 from spmd.checkpoints.checkpointer import BaseCheckpointer
 from spmd.checkpoints.folder import checkpoint_directory
+from spmd.loop.current import current_loop
 from spmd.torch import _state
 from spmd.torch._folder import Folder
 from spmd.torch._start import joined
@@ -39,9 +40,9 @@ class Checkpointer(BaseCheckpointer):
         keep: int | None = 3,
     ) -> None:
         keep = whole_number_or_none("keep", keep, 1)
-        gang = joined().gang()
-        storage = DistributedStorage(checkpoint_directory(directory), keep, gang)
-        super().__init__(storage, gang, every)
+        peers = joined().peers()
+        storage = DistributedStorage(checkpoint_directory(directory), keep, peers)
+        super().__init__(storage, peers, current_loop(), every)
 
 
 def read_checkpoint(

@@ -12,6 +12,8 @@ import torch_xla.distributed.spmd as xs
 from numpy.typing import NDArray
 
 from spmd.arguments import whole_number
+from spmd.loop.current import current_loop
+from spmd.loop.steps import Step
 from spmd.rows.feed import feed_batches
 from spmd.rows.loader import BaseLoader
 from spmd.rows.nesting import Path
@@ -22,7 +24,6 @@ from spmd.rows.schedule import Plan
 from spmd.rows.shares import Shares
 from spmd.rows.source import Collate, Transform
 from spmd.rows.tensors import as_tensor
-from spmd.steps import Step
 from spmd.torch import _internals
 from spmd.torch._mesh import map_of
 from spmd.torch._start import joined
@@ -82,6 +83,7 @@ class Loader(BaseLoader):
         super().__init__(
             dataset,
             _Backend(mesh),
+            current_loop(),
             batch_size=batch_size,
             batch_axes=batch_axes,
             specs=_by_path(specs),
@@ -133,6 +135,7 @@ def feed(
     steps = feed_batches(
         local_batches,
         _Backend(mesh),
+        current_loop(),
         batch_axes=batch_axes,
         specs=_by_path(specs),
         batch_size=batch_size,
@@ -156,7 +159,7 @@ class _Backend:
     def __init__(self, mesh: xs.Mesh) -> None:
         self._xla_mesh = mesh
         self.mesh = map_of(mesh)
-        self.gang = joined().gang()
+        self.peers = joined().peers()
 
     def sharding(self, name: str, shape: tuple[int, ...], spec: Spec) -> tuple[Indices, Assemble]:
         # torch_xla wants an entry for every dimension, and an empty spec for no split at all.

@@ -9,7 +9,7 @@ import numpy as np
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from spmd.axes import Axis, requested_axes
+from spmd.layout.axes import Axis, requested_axes
 from spmd.layout.links import kind_wired_like
 from spmd.layout.mesh import Place, lay_out
 from spmd.rows.shares import MeshMap

@@ -11,24 +11,24 @@ import torch.distributed as dist
 import torch_xla.runtime as xr
 
 from spmd.errors import DisagreementError
-from spmd.exiting import exit_at_once_on_exceptions
-from spmd.gang import Gang
-from spmd.launch import Rendezvous, find_rendezvous
-from spmd.seat import an_ancestor_has_joined, take_seat
+from spmd.peers.group import Peers, Rounds
+from spmd.peers.rendezvous import Rendezvous, find_rendezvous
 from spmd.torch import _internals
 from spmd.torch._store import JobStore
 from spmd.wording import name_some
+from spmd_supervisor.joining import cpu, seats, uncaught
 
 
 class Job(NamedTuple):
     """Processes go by the runtime's numbers here, which on TPU follow the hardware."""
 
     store: JobStore | None
+    rounds: Rounds
     process: int
     process_of_device: list[int]
 
-    def gang(self) -> Gang:
-        return Gang(self.store, self.process, self.process_of_device)
+    def peers(self) -> Peers:
+        return Peers(self.store, self.rounds, self.process, self.process_of_device)
 
 
 def init() -> None:
@@ -44,17 +44,19 @@ def init() -> None:
 def joined() -> Job:
     _internals.require_all()
     rendezvous = find_rendezvous(os.environ, on_tpu=xr.device_type() == "TPU")
-    is_a_child = an_ancestor_has_joined(rendezvous)
+    seat = seats.ALONE if rendezvous is None else rendezvous.seat
+    is_a_child = seat.is_an_ancestors()
     if is_a_child:
         # Such as a loader's worker, which imports the script again. The accelerator is taken.
         xr.set_device_type("CPU")
         rendezvous = None
-    _refuse_cpu_hosts(rendezvous)
+    if rendezvous is not None:
+        cpu.refuse_torch_copies(rendezvous.processes, xr.device_type())
     if not xr.is_spmd():
         xr.use_spmd()
     job = _alone() if rendezvous is None else _join(rendezvous)
     if not is_a_child:
-        take_seat(rendezvous)
+        seat.take()
     if sys.platform == "linux" and (rendezvous is None or rendezvous.is_loopback):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not dist.is_initialized():
@@ -64,18 +66,8 @@ def joined() -> Job:
         )
     if job.store is not None:
         # After the group, whose own hook would hold back the traceback until ours had exited.
-        exit_at_once_on_exceptions(job.store.tell_peers)
+        uncaught.exit_at_once(job.store.tell_peers)
     return job
-
-
-def _refuse_cpu_hosts(rendezvous: Rendezvous | None) -> None:
-    if rendezvous is not None and xr.device_type() == "CPU":
-        raise RuntimeError(
-            f"the job has {rendezvous.processes} processes, but PyTorch/XLA cannot join them on "
-            "the CPU: each would train a copy of its own. Fold all the devices into one process, "
-            "with `spmdjob run --local --one-process` or, on a cluster, `hosts: 1`. "
-            "If these hosts have TPUs, install torch_xla[tpu] and set PJRT_DEVICE=TPU"
-        )
 
 
 def _alone() -> Job:
@@ -84,19 +76,20 @@ def _alone() -> Job:
             f"the devices belong to {xr.process_count()} processes, but nothing says where the "
             "others are; set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID"
         )
-    return Job(None, 0, [0] * xr.global_runtime_device_count())
+    return Job(None, Rounds(), 0, [0] * xr.global_runtime_device_count())
 
 
 def _join(rendezvous: Rendezvous) -> Job:
     # The store's host is the launcher's process 0, whose address is known. The runtime's is not.
-    store = JobStore(rendezvous)
+    store, rounds = JobStore(rendezvous), Rounds()
     sight = {
         "process": xr.process_index(),
         "processes": xr.process_count(),
         "devices": _internals.local_device_ids(),
     }
-    by_launcher = Gang(store, rendezvous.process_id, range(rendezvous.processes))
-    return Job(store, xr.process_index(), by_launcher.settle("init()", sight, process_of_device))
+    by_launcher = Peers(store, rounds, rendezvous.process_id, range(rendezvous.processes))
+    owners = by_launcher.settle("init()", sight, process_of_device)
+    return Job(store, rounds, xr.process_index(), owners)
 
 
 def process_of_device(sights: dict[str, Any]) -> list[int]:

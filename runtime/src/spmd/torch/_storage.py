@@ -18,9 +18,8 @@ from torch.optim import Optimizer
 from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner, SPMDSavePlanner
 
 from spmd.checkpoints.background import Background, begin_together
-from spmd.checkpoints.notice import Notice, SignalNotice
-from spmd.gang import Gang
-from spmd.steps import DataOrder
+from spmd.loop.steps import DataOrder
+from spmd.peers.group import Peers
 from spmd.torch import _internals, _state
 from spmd.torch._folder import Folder, encode
 
@@ -39,8 +38,8 @@ class _Held(NamedTuple):
 
 
 class DistributedStorage:
-    def __init__(self, directory: str, keep: int | None, gang: Gang) -> None:
-        self._folder, self._keep, self._gang = Folder(directory), keep, gang
+    def __init__(self, directory: str, keep: int | None, peers: Peers) -> None:
+        self._folder, self._keep, self._peers = Folder(directory), keep, peers
         self.folder = self._folder.path
         # A group of its own, since the writing thread's collectives would mix with the script's.
         self._group = dist.new_group(backend="gloo")
@@ -103,7 +102,7 @@ class DistributedStorage:
         outline = encode(_state.outline(held.values))
         xm.wait_device_ops()  # For the step that `hold` set going.
         shards = _internals.copy_to_host(_state.tensors(held.values))
-        begin_together(lambda: self._folder.begin(step, outline), step, self._gang)
+        begin_together(lambda: self._folder.begin(step, outline), step, self._peers)
         notes = {"order": order, "random_seed": held.random_seed}
         self._writer = Background(lambda: self._write(step, shards, notes))
 
@@ -116,7 +115,7 @@ class DistributedStorage:
                 planner=_SavePlanner(),
                 process_group=self._group,
             )
-            if self._gang.leads:
+            if self._peers.leads:
                 self._folder.commit(step, notes, self._keep)
         except BaseException as error:  # A CheckpointException is not an Exception.
             raise OSError(f"could not write {self.folder / str(step)}: {error}") from error
@@ -126,11 +125,8 @@ class DistributedStorage:
 
     def finish_writing(self) -> None:
         if self._writer is not None:
-            failure, self._writer = self._writer.wait(), None
-            self._gang.any("a checkpoint's commit", False, failure)
-
-    def watch_for_sigterm(self) -> Notice:
-        return SignalNotice(self._gang)
+            error, self._writer = self._writer.wait(), None
+            self._peers.any("a checkpoint's commit", False, error)
 
 
 def _compute_everything() -> None:

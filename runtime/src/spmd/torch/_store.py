@@ -14,12 +14,13 @@ from typing import Any
 import torch.distributed as dist
 
 from spmd.errors import PeerError
-from spmd.launch import Rendezvous
+from spmd.peers.rendezvous import Rendezvous
 from spmd.wording import name_process
 
 _MEETING_TIME = timedelta(minutes=5)
 _LINGER_SECONDS = 30.0
-_FAILURE, _LEFT = "spmd-failure", "spmd-left"
+# A replaced pod may have a later release than its peers, so these keep their spelling.
+_ERROR, _LEFT = "spmd-failure", "spmd-left"
 
 
 class JobStore:
@@ -42,7 +43,7 @@ class JobStore:
             while not self.tcp.check([key]):
                 waited = time.monotonic() - began
                 if waited > seconds:
-                    self._raise_a_peers_failure()
+                    self._raise_a_peers_error()
                     return None
                 time.sleep(min(0.0001 + waited / 8, 0.05))
             return str(self.tcp.get(key).decode())
@@ -62,11 +63,11 @@ class JobStore:
         """Without a supervisor, nothing else would end their wait."""
         host = name_process(self._rendezvous.process_id)
         with suppress(dist.DistError):
-            self.tcp.compare_set(_FAILURE, "", f"{host} failed: {type(error).__name__}: {error}")
+            self.tcp.compare_set(_ERROR, "", f"{host} failed: {type(error).__name__}: {error}")
 
-    def _raise_a_peers_failure(self) -> None:
-        if self.tcp.check([_FAILURE]):
-            raise PeerError(self.tcp.get(_FAILURE).decode())
+    def _raise_a_peers_error(self) -> None:
+        if self.tcp.check([_ERROR]):
+            raise PeerError(self.tcp.get(_ERROR).decode())
 
     def _keys(self, prefix: str) -> list[str]:
         return str(self.tcp.get(prefix).decode()).split() if self.tcp.check([prefix]) else []

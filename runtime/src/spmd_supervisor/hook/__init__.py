@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 
-from .. import notes
+from ..protocol import notes
 from . import imports, lone_copies, rendezvous
 from .witness import Witness
 

@@ -4,25 +4,38 @@ from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
-import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_BESIDE_THE_SUPERVISOR = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+from ..protocol import notes
 
 
-class _RuntimeFinder:
+class _OurCopy:
+    """Finds one package beside the supervisor, and none of whatever else is in that folder."""
+
+    def __init__(self, name: str, on_found: Callable[[], None] = lambda: None) -> None:
+        self._name = name
+        self._on_found = on_found
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "spmd":
+        if name != self._name:
             return None
-        return importlib.machinery.PathFinder.find_spec(name, [_BESIDE_THE_SUPERVISOR])
+        spec = importlib.machinery.PathFinder.find_spec(name, [notes.VOLUME])
+        if spec is not None:
+            self._on_found()
+        return spec
 
 
 def offer_runtime() -> None:
-    """Make our copy of `spmd` importable, as a last resort, so that an image's own wins."""
-    sys.meta_path.append(_RuntimeFinder())
+    """Make our copy of `spmd` importable, as a last resort, so that an image's own wins.
+
+    `spmd` imports the `spmd_supervisor` of its own release. So once ours is used, that comes first.
+    """
+    sys.meta_path.append(
+        _OurCopy("spmd", lambda: sys.meta_path.insert(0, _OurCopy("spmd_supervisor")))
+    )
 
 
 class _ImportWatcher:

@@ -1,14 +1,12 @@
-"""Keeps a PyTorch/XLA script from training a separate copy on each of several CPU hosts.
-
-torch_xla's CPU runtime joins no other process, and says nothing about it. `spmd.torch` refuses
-this too; here it is refused for scripts that do not use `spmd`.
-"""
+"""Keeps a PyTorch/XLA script without `spmd` from training a separate copy on each CPU host."""
 
 from __future__ import annotations
 
 import functools
 import os
 from typing import Any
+
+from ..joining import cpu
 
 
 def guard(runtime: Any) -> None:
@@ -19,12 +17,8 @@ def guard(runtime: Any) -> None:
 
         @functools.wraps(original)
         def guarded(*args: object, **kwargs: object) -> object:
-            if runtime.device_type() == "CPU" and uses_spmd():
-                raise RuntimeError(
-                    f"each of the job's {processes} processes would train alone, since PyTorch/XLA "
-                    "cannot join them on the CPU; add --one-process to `spmdjob run --local`, or "
-                    "on a cluster use `hosts: 1`"
-                )
+            if uses_spmd():
+                cpu.refuse_torch_copies(processes, runtime.device_type())
             return original(*args, **kwargs)
 
         setattr(runtime, name, guarded)

@@ -1,7 +1,6 @@
 """Tells the supervisor how a main process fails, when it fails, and answers requests for stacks.
 
-The exit comes too late to learn from. At exit JAX waits up to 300 s for the other processes, which
-are waiting for this one in a collective, and then aborts, losing the exit code.
+The exit comes too late to learn from, since a framework's exit handlers wait for the other hosts.
 """
 
 from __future__ import annotations
@@ -14,10 +13,10 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from types import TracebackType
 from typing import NoReturn
 
-from .. import notes
+from ..joining import uncaught
+from ..protocol import notes
 
 
 class Witness:
@@ -36,15 +35,7 @@ class Witness:
         path = os.path.join(self._folder, f"{self._pid}{notes.STACKS_SUFFIX}")
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(notes.STACKS_SIGNAL, descriptor, all_threads=True)
-        print_exception = sys.excepthook
-
-        def excepthook(
-            kind: type[BaseException], error: BaseException, trace: TracebackType | None
-        ) -> None:
-            print_exception(kind, error, trace)
-            self._tell_exception(error)
-
-        sys.excepthook = excepthook
+        uncaught.on_exception(self._tell_exception)
         if sys.version_info < (3, 12):
             # Now, and not on joining, since a script may import the name before then.
             sys.exit = _exit_with_an_exception
@@ -83,9 +74,7 @@ class Witness:
         if os.getpid() != self._pid:
             return
         self._told = True
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        uncaught.flush_output()
         note = [reason, time.time(), exit_code, summary[:1000], detail[-16000:]]
         # The supervisor makes the command a process group's leader.
         decisive = self._joined or os.getpgrp() == self._pid

@@ -57,8 +57,8 @@ def run(
 
     Ctrl-C, SIGTERM and --timeout suspend the job, which gives it time to save and frees its slice.
 
-    Exits 0 if it succeeded, 1 if it failed, 2 for bad input, 3 for the cluster's fault, 4 if it
-    never started, 124 if it timed out, and 130 if interrupted.
+    Exits 0 if it succeeded, 1 if it failed, 2 for bad input, 3 if the cluster is to blame, 4
+    if it never started, 124 if it timed out, and 130 if interrupted.
     """
     from spmdjob.cli.verbs.reporting import Report
 

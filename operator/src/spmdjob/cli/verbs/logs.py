@@ -11,8 +11,8 @@ from spmdjob.cli.flags import Where
 from spmdjob.cli.verbs.connecting import LinePrinter, connect, first_hosts
 from spmdjob.cli.views.words import indented, line
 from spmdjob.client import LogLine
+from spmdjob.decide.failures.cause import blamed, describe
 from spmdjob.errors import Invalid
-from spmdjob.gang.cause import blamed, describe
 
 
 @dataclass(frozen=True)

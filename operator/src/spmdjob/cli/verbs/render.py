@@ -7,9 +7,9 @@ import yaml
 
 from spmdjob.api.job import SPMDJob
 from spmdjob.cli import console
-from spmdjob.gang.manifests import all_objects
-from spmdjob.gang.scheduling import Site
 from spmdjob.manifest.loading import load_job
+from spmdjob.pods.manifests import all_objects
+from spmdjob.pods.scheduling import Site
 
 
 def load_for_show(file: str, overrides: dict[str, str]) -> SPMDJob:

@@ -13,9 +13,10 @@ from spmdjob.cli.local_output import LocalOutput
 from spmdjob.cli.verbs.reporting import Report
 from spmdjob.cli.views import narration
 from spmdjob.errors import Invalid
+from spmdjob.local.backend import LocalBackend
 from spmdjob.local.host import memory_bytes
 from spmdjob.local.plan import CannotRunLocally, local_shape, most_hosts
-from spmdjob.local.runner import Runner
+from spmdjob.local.signals import run_until_stopped
 from spmdjob.manifest.loading import load_job
 
 
@@ -44,7 +45,7 @@ def run_local(
     try:
         shape = local_shape(job.spec.shape, limit=most_hosts(memory_bytes()), **vars(resize))
         output = LocalOutput(job.name, shape, keep_stdout_clear=report.as_json, shown=logs)
-        runner = Runner(
+        backend = LocalBackend(
             job, shape, output.read, lambda event: output.say(narration.local_event_lines(event))
         )
     except CannotRunLocally as error:
@@ -53,9 +54,10 @@ def run_local(
     output.say(narration.local_opening(job, shape))
     started = time.monotonic()
     with contextlib.chdir(code or os.curdir):
-        job = asyncio.run(runner.run(timeout))
+        timed_out = asyncio.run(run_until_stopped(backend, timeout))
+    job = backend.job
     status, seconds = job.status or Status(), time.monotonic() - started
     output.finish()
     if status.phase.final:
         return report.give(job, narration.ending(status, seconds))
-    return report.give(job, narration.cut_short(seconds, timed_out=runner.timed_out))
+    return report.give(job, narration.cut_short(seconds, timed_out=timed_out))

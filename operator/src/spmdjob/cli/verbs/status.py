@@ -14,7 +14,7 @@ from spmdjob.cli.verbs.connecting import connect
 from spmdjob.cli.views.status import status_page
 from spmdjob.client.connection import Refused
 from spmdjob.client.inspecting import Inspector
-from spmdjob.gang.world import Pod
+from spmdjob.pods.status import Pod
 
 _Look = tuple[SPMDJob, dict[HostId, Pod] | None]
 

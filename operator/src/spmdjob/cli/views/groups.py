@@ -10,7 +10,7 @@ from spmdjob.api.shape import HostId
 from spmdjob.cli import exits
 from spmdjob.cli.views.words import host_list, indented, line
 from spmdjob.client.commands import TIMED_OUT, CommandResult
-from spmdjob.gang.stacks import ANOTHER_THREAD, Group
+from spmdjob.decide.failures.stacks import ANOTHER_THREAD, Group
 
 Results = list[tuple[list[HostId], CommandResult]]
 

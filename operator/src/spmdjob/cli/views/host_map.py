@@ -10,8 +10,8 @@ from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId, Shape
 from spmdjob.api.status import Phase, Status
 from spmdjob.cli.views.words import host_list, line
-from spmdjob.gang.cause import blamed
-from spmdjob.gang.world import Pod
+from spmdjob.decide.failures.cause import blamed
+from spmdjob.pods.status import Pod
 
 _UP, _BLAMED, _STARTING, _WAITING, _LEAVING, _ENDED, _ABSENT = _STATES = (
     "up",

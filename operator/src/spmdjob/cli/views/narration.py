@@ -10,10 +10,10 @@ from spmdjob.api.shape import Shape
 from spmdjob.api.status import Activity, Phase, Status
 from spmdjob.cli import exits
 from spmdjob.cli.views.words import duration, hardware_words, indented, line, mesh_words
-from spmdjob.gang.barrier import INVALID_SPEC, START_TIMEOUT
-from spmdjob.gang.events import Event, events_between
-from spmdjob.gang.holds import DEADLINE_EXCEEDED
-from spmdjob.gang.stopping import STOPPING
+from spmdjob.decide.capacity.holds import DEADLINE_EXCEEDED
+from spmdjob.decide.events import Event, events_between
+from spmdjob.decide.stages.stopping import STOPPING
+from spmdjob.decide.stages.waiting import INVALID_SPEC, START_TIMEOUT
 
 _BY_REASON = {DEADLINE_EXCEEDED: exits.TIMED_OUT, INVALID_SPEC: exits.INVALID}
 _STYLES = {exits.SUCCEEDED: "bold green", exits.INTERRUPTED: "bold yellow"}
@@ -45,7 +45,9 @@ def opening(job: SPMDJob) -> Text:
 
 def local_event_lines(event: Event) -> Text:
     if event.reason == STOPPING:
-        return line("Stopping. The hosts have a moment to save; Ctrl-C ends them now.")
+        return line(
+            "Stopping. The hosts have a moment to save. To end them now, press Ctrl-C (again)."
+        )
     return _event_lines(event) if event.warning else Text()
 
 

@@ -10,9 +10,9 @@ from spmdjob.api.shape import HostId
 from spmdjob.api.status import Activity, Phase, Status
 from spmdjob.cli.views.host_map import host_map
 from spmdjob.cli.views.words import PHASE_STYLES, duration, hardware_words, indented, line
-from spmdjob.gang.cause import describe
-from spmdjob.gang.conditions import NO_PROGRESS, WARNINGS
-from spmdjob.gang.world import Pod
+from spmdjob.decide.edits import NO_PROGRESS, WARNINGS
+from spmdjob.decide.failures.cause import describe
+from spmdjob.pods.status import Pod
 
 NO_OPERATOR = (
     "no operator has taken up the job yet; check that one is running, and watches this namespace"

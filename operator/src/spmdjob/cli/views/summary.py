@@ -6,7 +6,7 @@ from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Status
 from spmdjob.cli.views.narration import Verdict, time_words
 from spmdjob.cli.views.words import hardware_words, printable
-from spmdjob.gang.cause import describe
+from spmdjob.decide.failures.cause import describe
 
 
 def job_summary(job: SPMDJob, verdict: Verdict) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from spmd.axes import fit_axes
+from spmd.layout.axes import fit_axes
 from spmd.wording import count
 from spmdjob.api.shape import HostId, Shape
 from spmdjob.api.status import Phase

@@ -1,0 +1,41 @@
+"""What a host's supervisor is started with, on any backend."""
+
+from spmd.layout.axes import encode_axes
+from spmd_supervisor.protocol.setup import Setup
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import HostId, Shape
+from spmdjob.api.spec import EnvVar
+
+ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}
+
+
+def job_variables(job: SPMDJob, shape: Shape, host: HostId) -> dict[str, str]:
+    """Those that hold for every attempt, on any hardware, for the host's first process."""
+    variables = {
+        "SPMD_JOB": job.name,
+        "SPMD_NUM_PROCESSES": shape.processes,
+        "SPMD_PROCESS_ID": shape.process_id(host),
+        "SPMD_NUM_SLICES": shape.slices,
+        "SPMD_SLICE_ID": host.slice,
+        "SPMD_HOST_ID": host.host,
+        "SPMD_MESH": encode_axes(shape.mesh),
+        "SPMD_CHECKPOINT_DIR": job.spec.checkpoint_dir,
+        "JAX_NUM_PROCESSES": shape.processes,
+        "JAX_PROCESS_ID": shape.process_id(host),
+        "JOB_COMPLETION_INDEX": shape.process_id(host),
+    }
+    return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def supervisor_setup(
+    shape: Shape, injected: list[str], declared: list[EnvVar], *, env_from: bool = False
+) -> Setup:
+    return Setup(
+        shape.devices_per_host,
+        injected,
+        [entry.name for entry in declared],
+        [entry.name for entry in declared if entry.value_from is not None],
+        env_from,
+        processes=shape.processes_per_host,
+        gpus=shape.gpu is not None,
+    )

@@ -1,0 +1,88 @@
+"""One job's hosts on a cluster: its pods, the links to them, and its Workload."""
+
+import time
+from collections.abc import Callable
+
+from spmd_supervisor.protocol.wire import Order
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.status import Phase, Status
+from spmdjob.cluster.batches import Batches
+from spmdjob.cluster.changes import change_pods
+from spmdjob.cluster.context import Context
+from spmdjob.cluster.creator import Creator
+from spmdjob.cluster.keys import job_secret
+from spmdjob.cluster.kueue import Kueue
+from spmdjob.cluster.monitoring import metrics
+from spmdjob.control.links import Links
+from spmdjob.decide.actions import Actions
+from spmdjob.decide.capacity import placement
+from spmdjob.decide.pace import report_seconds
+from spmdjob.decide.world import Queue, World
+from spmdjob.pods import manifests, orders
+from spmdjob.pods.status import TERMS
+
+# From this many hosts, a pass takes long enough for other jobs to feel it.
+_LARGE = 256
+
+
+class Hosts:
+    """It lasts as long as one job, by UID, and holds nothing that cannot be found out again."""
+
+    def __init__(self, context: Context, job: SPMDJob, wake: Callable[[], None]) -> None:
+        self._context, self._uid, self._wake = context, job.uid, wake
+        secret = job_secret(context.key, job.uid)
+        self._links = Links(secret, report_seconds(job.spec.shape.hosts), wake)
+        self._batches = Batches(context.traffic, job.uid)
+        self._creator = Creator(context.api, self._batches, context.site, secret)
+        self._kueue = Kueue(context.api, context.view, context.site)
+        self._queue: Queue | None = None
+
+    def close(self) -> None:
+        self._links.close()
+        metrics.forget_hosts(self._uid)
+        self._context.active.discard(self._uid)
+        self._context.claims.pop(self._uid, None)
+        self.note_phase(None)
+
+    def note_phase(self, phase: Phase | None) -> None:
+        self._context.traffic.note(self._uid, phase, time.monotonic())
+
+    async def refresh(self, job: SPMDJob) -> None:
+        if job.spec.shape.hosts >= _LARGE:
+            await self._batches.give_way()
+        self._queue = await self._kueue.observe(job)
+
+    def observe(self, job: SPMDJob) -> World:
+        context, creator = self._context, self._creator
+        hosts = self._links.hosts(context.view.pods(job))
+        metrics.saw_hosts(self._uid, hosts)
+        creator.saw(hosts, job)
+        world = World(
+            time.time(),
+            job.spec.shape,
+            TERMS,
+            hosts,
+            awaited=creator.awaited,
+            spec_problem=manifests.spec_problem,
+            refusal=creator.refusal,
+            cooling_off=creator.cooling_off,
+            placement_seconds=context.placement_seconds,
+            claims=context.claims.values(),
+            queue=self._queue,
+        )
+        context.claims.pop(self._uid, None)
+        if claim := placement.claim(job, world):
+            context.claims[self._uid] = claim
+        return world
+
+    def send(self, job: SPMDJob, order: Order, world: World) -> None:
+        self._links.send(orders.addressed(job.name, order, world))
+        self.note_phase((job.status or Status()).phase)
+
+    async def act(self, job: SPMDJob, actions: Actions, world: World) -> None:
+        await change_pods(self._context.api, self._batches, job, self._context.site, actions)
+        if actions.queue is not None:
+            await self._kueue.carry_out(job, actions.queue, world.now)
+        if actions.create:
+            await self._creator.create(job, actions.create, actions.pools, self._kueue.granted())
+            self._wake()

@@ -1,0 +1,129 @@
+"""What the metrics make of a job: how it stands now, and what a change of its status adds.
+
+Every label comes from a fixed set. A failure's reason may be a kubelet's own word, and a GPU's name
+is the user's, so neither is used as it is.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from spmd_supervisor.protocol import wire
+from spmdjob.api.accelerators import CPU, GENERATIONS
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import Shape
+from spmdjob.api.status import Activity, Failure, FailureKind, Phase, Status
+from spmdjob.decide.edits import WARNINGS
+from spmdjob.decide.failures import reasons
+
+_GPU, _OTHER = "gpu", "Other"
+ACCELERATORS = (*(generation.name for generation in GENERATIONS), _GPU, CPU)
+LOST = (Activity.STARTING, Activity.STALLED, Activity.RESTARTING, Activity.REDOING)
+_EITHER_KIND = (reasons.EVICTED, reasons.TERMINATED, wire.INTERRUPTED, _OTHER)
+REASONS: Mapping[FailureKind, tuple[str, ...]] = {
+    FailureKind.WORKLOAD: (
+        *(wire.EXCEPTION, wire.EXIT_CODE, wire.SIGNAL, wire.OOM_KILLED),
+        *(reasons.PEER_LOST, reasons.EXITED_EARLY, reasons.INSTANCE_EXITED, *_EITHER_KIND),
+    ),
+    FailureKind.STALL: (reasons.STALLED, _OTHER),
+    FailureKind.INFRASTRUCTURE: (
+        *(reasons.NODE_LOST, reasons.MAINTENANCE, reasons.INSTANCE_DELETED, reasons.UNRESPONSIVE),
+        *(reasons.PREEMPTED, *_EITHER_KIND),
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """All that is kept of a job between changes. A finished one has only its phase."""
+
+    phase: str
+    warnings: tuple[str, ...] = ()
+    accelerator: str = CPU
+    chips: int = 0
+    activity: Activity = Activity.QUEUED
+    # Both zero for a job that reports no steps, whose goodput is unknown.
+    training_chip_seconds: float = 0
+    lost_chip_seconds: float = 0
+
+
+# A stored job that this release cannot read.
+UNREADABLE = Standing("Unknown")
+
+
+@dataclass(frozen=True)
+class Tally:
+    accelerator: str
+    chip_seconds: Mapping[Activity, float]
+    # The kind and reason of each failure that led to another attempt.
+    restarts: tuple[tuple[FailureKind, str], ...]
+    recovery_seconds: float | None
+    ending: Phase | None
+
+
+def standing(job: SPMDJob) -> Standing:
+    status = job.status or Status()
+    if status.phase.final:
+        return Standing(status.phase)
+    shape = job.spec.shape
+    known = _chips(shape) if status.goodput is not None else 0
+    return Standing(
+        status.phase,
+        tuple(kind for kind in WARNINGS if status.condition(kind)),
+        _accelerator(shape),
+        _chips(shape),
+        _activity(status),
+        known * _seconds(status, Activity.TRAINING),
+        known * sum(_seconds(status, activity) for activity in LOST),
+    )
+
+
+def tally_between(shape: Shape, before: Status, after: Status) -> Tally:
+    """For each status that has been stored, once. So no replica counts what another has."""
+    # A stall takes back the seconds since the last step. A counter cannot give them back.
+    chip_seconds = {
+        activity: _chips(shape) * max(0, _seconds(after, activity) - _seconds(before, activity))
+        for activity in (Activity.TRAINING, *LOST)
+    }
+    restarts = (f for f in after.failures if before.attempt <= f.attempt < after.attempt)
+    return Tally(
+        _accelerator(shape),
+        chip_seconds,
+        tuple((f.kind, f.reason if f.reason in REASONS[f.kind] else _OTHER) for f in restarts),
+        _recovery_seconds(before, after),
+        after.phase if after.phase.final and not before.phase.final else None,
+    )
+
+
+def _recovery_seconds(before: Status, after: Status) -> float | None:
+    was_down = _activity(before) is Activity.RESTARTING or before.attempt != after.attempt
+    is_up = _activity(after) in (Activity.TRAINING, Activity.REDOING)
+    if not (was_down and is_up and after.time_spent and (first := _first_of_the_outage(after))):
+        return None
+    return max(0, after.time_spent.until - first.time)
+
+
+def _first_of_the_outage(status: Status) -> Failure | None:
+    """An attempt that failed before its first step was no recovery."""
+    by_attempt = {failure.attempt: failure for failure in status.failures}
+    first = by_attempt.get(status.attempt - 1)
+    has_steps = status.recovery.highest_step is not None
+    while first and has_steps and first.step is None and first.attempt - 1 in by_attempt:
+        first = by_attempt[first.attempt - 1]
+    return first
+
+
+def _activity(status: Status) -> Activity:
+    return status.time_spent.activity if status.time_spent else Activity.QUEUED
+
+
+def _seconds(status: Status, activity: Activity) -> float:
+    return getattr(status.time_spent, activity) if status.time_spent else 0.0
+
+
+def _accelerator(shape: Shape) -> str:
+    return shape.tpu.generation.name if shape.tpu else _GPU if shape.gpu else CPU
+
+
+def _chips(shape: Shape) -> int:
+    """A CPU host counts as one."""
+    return shape.chips or shape.hosts

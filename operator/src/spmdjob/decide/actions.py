@@ -1,0 +1,119 @@
+"""What to do to the hosts, given a status. Only a status that has been stored may be acted on."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from spmd_supervisor.protocol import wire
+from spmd_supervisor.protocol.wire import Order
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import HostId
+from spmdjob.api.status import Phase, Status
+from spmdjob.decide.capacity import placement, queueing
+from spmdjob.decide.capacity.holds import hold
+from spmdjob.decide.failures.restarts import backing_off
+from spmdjob.decide.stages import starting, waiting
+from spmdjob.decide.stages.running import stacks_request
+from spmdjob.decide.world import Host, Instance, World
+
+# Instances are made in batches, so that status stays current while a large job is created.
+CREATE_BATCH = 256
+# A node that is merely cut off may still be running its instance. It has this long to come back.
+FORCE_DELETE_AFTER_SECONDS = 30
+# How long a finished job's instances have to end by themselves.
+_EXIT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Actions:
+    # For every supervisor. The backend adds the addresses at which hosts find each other.
+    order: Order
+    create: tuple[HostId, ...] = ()
+    # The pool of each slice that has one, and the waiting instances that may now follow it there.
+    pools: Mapping[int, str] = field(default_factory=dict)
+    release: tuple[Instance, ...] = ()
+    delete: tuple[Instance, ...] = ()
+    force_delete: tuple[Instance, ...] = ()
+    # Ended and kept, which frees their chips and keeps their logs.
+    expire: tuple[Instance, ...] = ()
+    queue: queueing.QueueAction | None = None
+    # Nothing more will happen until someone changes the job, or it is time to delete it.
+    at_rest: bool = False
+    delete_job_at: float | None = None
+
+    @property
+    def touch_hosts(self) -> bool:
+        return bool(self.create or self.release or self.delete or self.force_delete or self.expire)
+
+
+def actions_for(job: SPMDJob, status: Status, world: World) -> Actions:
+    if status.phase.final:
+        actions = _free_the_chips(status, world)
+        if (ttl := job.spec.ttl_seconds_after_finished) is not None:
+            actions = replace(actions, delete_job_at=(status.completion_time or 0) + ttl)
+    elif stop := status.recovery.stop:
+        grace = round(stop.kill_at - stop.since, 1)
+        actions = Actions(Order(status.attempt, wire.STOP, grace_seconds=grace))
+    elif starting.has_started(status):
+        pattern, request = job.spec.progress.step_pattern or "", stacks_request(status)
+        order = Order(status.attempt, wire.RUN, step_pattern=pattern, stacks_request=request)
+        actions = Actions(order)
+    else:
+        actions = _prepare(job, status, world)
+    stuck = [host.instance for host in world.hosts.values() if _is_stuck(host, world.now)]
+    delete = [instance for instance in actions.delete if not instance.deleted]
+    with_queue = queueing.next_action(job, status, world)
+    unasked = world.queue is not None and world.queue.problem and not world.queue.absent
+    at_rest = actions.at_rest and not (with_queue or unasked or world.awaited)
+    return replace(
+        actions, delete=tuple(delete), force_delete=tuple(stuck), queue=with_queue, at_rest=at_rest
+    )
+
+
+def _is_stuck(host: Host, now: float) -> bool:
+    """Only its node can confirm a deletion, so an instance on a dead node would stay for ever."""
+    since = host.node.unready_since
+    return host.instance.deleted and since is not None and now - since > FORCE_DELETE_AFTER_SECONDS
+
+
+def _prepare(job: SPMDJob, status: Status, world: World) -> Actions:
+    order = Order(status.attempt - 1, wire.STOP)
+    if hold(job, status, world):
+        at_rest = status.phase is Phase.SUSPENDED and not world.hosts
+        return Actions(order, delete=tuple(world.instances), at_rest=at_rest)
+    doomed = waiting.to_replace(status, world)
+    pools = placement.slice_pools(status, world)
+    # A slice that is moving waits for its old instances to go, or they would draw the new back.
+    moving = {instance.id.slice for instance in doomed if placement.is_outdated(instance, status)}
+    moving = moving if world.shape.multi_host_tpu else set()
+    paused = world.cooling_off or backing_off(status, world)
+    missing = () if paused else (i for i in world.missing() if i.slice not in moving)
+    ready = [one for one in world.instances if one.scheduling.awaits_pool and one.id.slice in pools]
+    staying = [one for one in ready if not placement.is_outdated(one, status)]
+    return Actions(
+        order,
+        create=tuple(i for i in itertools.islice(missing, CREATE_BATCH) if i not in world.awaited),
+        pools=pools,
+        release=tuple(staying[:CREATE_BATCH]),
+        delete=tuple(doomed),
+    )
+
+
+def _free_the_chips(status: Status, world: World) -> Actions:
+    holding = [host for host in world.hosts.values() if not host.instance.finished]
+    # An instance that never started has no logs to keep, and one on a lost node none to read.
+    useless = [
+        host.instance
+        for host in holding
+        if not (host.instance.running or host.instance.ending or host.report)
+        or host.node_lost(world.now)
+    ]
+    # Held by a sidecar, or by a supervisor that cannot be reached.
+    overdue = world.now > (status.completion_time or 0) + _EXIT_SECONDS
+    late = [host.instance for host in holding] if overdue else []
+    return Actions(
+        Order(status.attempt, wire.EXIT),
+        delete=tuple(useless),
+        expire=tuple(one for one in late if not (one.expired or one.deleted)),
+        at_rest=not holding,
+    )

@@ -1,0 +1,1 @@
+"""Whether a job may have hosts, and where they are."""

@@ -1,0 +1,70 @@
+"""How often a job is heard from, looked at and stored, so that its cost stays small at any size."""
+
+from spmdjob.api.base import Json
+from spmdjob.api.status import FailureKind, Phase, Status
+from spmdjob.decide.world import World
+
+_LONGEST_REST_SECONDS = 10
+# Over all jobs. Otherwise those that are waiting or healthy would slow those that are starting.
+_LOOKS_PER_SECOND = 50
+
+_SHORTEST_PAUSE_SECONDS = 0.01
+# While instances come or go by the thousand, each wakes the job, and the backend sets the pace.
+_UNHURRIED = 9
+
+
+def report_seconds(hosts: int) -> float:
+    """How often each supervisor reports when nothing happens."""
+    return min(max(1, hosts / 400), _LONGEST_REST_SECONDS)
+
+
+def look_seconds(status: Status, hosts: int, jobs: int) -> float:
+    """How often a job is looked at when nothing happens, as one of so many `jobs`.
+
+    News wakes a job at once, so this only bounds how late a time limit or a stall is noticed. A job
+    that is recovering keeps its own pace, since its back-off is such a limit.
+    """
+    recovering = status.phase is Phase.RESTARTING or status.recovery.stop is not None
+    share = 0 if recovering else min(jobs / _LOOKS_PER_SECOND, _LONGEST_REST_SECONDS)
+    return max(report_seconds(hosts), share)
+
+
+def pause_seconds(status: Status, deciding_seconds: float) -> float:
+    """The least time between two decisions. A huge or noisy job must leave time for the others."""
+    under_way = status.phase is Phase.RUNNING or status.recovery.stop
+    pause = deciding_seconds * (1 if under_way else _UNHURRIED)
+    return max(_SHORTEST_PAUSE_SECONDS, min(pause, 1))
+
+
+def worth_storing(before: Status, after: Status, world: World, *, urgent: bool) -> bool:
+    """Whatever actions depend on is stored at once. Wording and figures can wait."""
+    if before.time_spent is None or _substance(before) != _substance(after):
+        return True
+    age = world.now - before.time_spent.until
+    if before.message != after.message:
+        return urgent or age >= report_seconds(world.shape.hosts)
+    return before.step != after.step and age >= min(max(5, world.shape.hosts / 2), 30)
+
+
+def _substance(status: Status) -> Json:
+    # Thousands of hosts may fail in turn, each a better cause than the last. What they report they
+    # go on reporting, so it can be found again. The platform's goes with the instance.
+    stop = status.recovery.stop
+    reported = stop and stop.cause and stop.cause.kind is FailureKind.WORKLOAD
+    substance = status.model_dump(
+        mode="json",
+        exclude={
+            "message": True,
+            "step": True,
+            "step_seconds": True,
+            "goodput": True,
+            "time_spent": True,
+            "conditions": {"__all__": {"message"}},
+            "recovery": {
+                "highest_step": True,
+                "straggler": True,
+                "stop": {"cause": True if reported else {"followers"}},
+            },
+        },
+    )
+    return substance | {"activity": status.time_spent and status.time_spent.activity}

@@ -1,0 +1,1 @@
+"""An attempt's four stages: waiting, starting, running and stopping."""

@@ -1,0 +1,230 @@
+"""All that `decide` may know beyond the job. A backend fills in what it has, and no more."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from spmd_supervisor.protocol import wire
+from spmd_supervisor.protocol.wire import Report
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import HostId, Shape
+from spmdjob.api.status import FailureKind
+
+# A node that the backend has not heard of may simply be newer than its knowledge.
+_NEW_INSTANCE_SECONDS = 30
+# Every supervisor is silent to a loop that has only just started.
+_DIAL_SECONDS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """Something seen on one host that may explain why an attempt ended."""
+
+    reason: str
+    summary: str
+    detail: str = ""
+    kind: FailureKind = FailureKind.INFRASTRUCTURE
+    time: float | None = None
+    exit_code: int | None = None
+
+
+class Obstacle(NamedTuple):
+    """Why an instance is not running yet, where that is more than a matter of time."""
+
+    reason: str
+    summary: str
+
+
+@dataclass(frozen=True, slots=True)
+class Scheduling:
+    """How an instance gets its node, on a backend that has a scheduler."""
+
+    priority: int = 0
+    # It is kept from the scheduler until its slice has a pool.
+    awaits_pool: bool = False
+    # The pool that it has been bound to.
+    pool: str | None = None
+    # When it was given its node.
+    placed: float | None = None
+    # The scheduler finds no node for it, and is not making room by preemption.
+    unplaceable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    """One life of a host's supervisor. It lasts through attempts, until it is replaced."""
+
+    id: HostId
+    uid: str
+    first_attempt: int
+    created: float
+    node: str | None = None
+    address: str | None = None
+    # The backend says that the supervisor has been started, and has not ended.
+    running: bool = False
+    # Nothing of it runs any more, so it holds no chips.
+    finished: bool = False
+    deleted: bool = False
+    # It has been told to end, but is kept for its logs.
+    expired: bool = False
+    port: int = wire.PORT
+    grace_seconds: float = 30
+    wave: int = 0
+    # Of the spec that it was made from. None where the spec cannot change.
+    revision: str | None = None
+    scheduling: Scheduling = Scheduling()
+    obstacle: Obstacle | None = None
+    # The platform's notice that it is taking the instance away.
+    disruption: Evidence | None = None
+    ending: Evidence | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    # Minus infinity for a node that no longer exists.
+    unready_since: float | None = None
+    # Empty if the node is in no pool. None if that is not known.
+    pool: str | None = None
+    # It is about to be taken down, and a new instance would go elsewhere.
+    maintenance: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    instance: Instance
+    # The last one heard, even if the supervisor has been silent since.
+    report: Report | None = None
+    connected: bool = False
+    silent_since: float | None = None
+    link_error: str = ""
+    node: Node = Node()
+
+    def report_of(self, attempt: int) -> Report | None:
+        return self.report if self.report and self.report.attempt == attempt else None
+
+    def silent_for(self, now: float) -> float:
+        return 0 if self.silent_since is None else now - self.silent_since
+
+    def node_lost(self, now: float) -> bool:
+        """It takes two witnesses: a node can seem lost while the training on it goes on."""
+        if self.node.unready_since is None or self.connected:
+            return False
+        instance = self.instance
+        if instance.running and self.silent_for(now) < _DIAL_SECONDS:
+            return False
+        is_new = now - (instance.scheduling.placed or instance.created) < _NEW_INSTANCE_SECONDS
+        return self.report is not None or not is_new
+
+    def loses_its_node(self, now: float) -> bool:
+        return self.node_lost(now) or self.node.maintenance
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The last try at creating an instance failed."""
+
+    message: str
+    permanent: bool = False
+    over_quota: bool = False
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A job that holds some of the nodes or quota that it needs, and waits for the rest."""
+
+    job: str
+    wants: str
+    reservation: str | None
+    # By priority, then age. The lowest keeps what it holds.
+    seniority: tuple[int, float, str]
+    since: float
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A job's place in a queue."""
+
+    # It was made for the job's present spec and queue.
+    current: bool = True
+    has_quota: bool = False
+    admitted: bool = False
+    # The queue has asked for its quota back.
+    evicted: bool = False
+    # What the queue has been told: that all hosts are up, and that the job has ended.
+    hosts_up: bool = False
+    finished: bool = False
+    # The queue's own words for why the job may not run.
+    explanation: str = ""
+
+
+@dataclass(frozen=True)
+class Queue:
+    # None for a job that has left its queue, and still has a ticket there.
+    name: str | None
+    ticket: Ticket | None = None
+    # Why the queue cannot be asked.
+    problem: str | None = None
+    # The problem is that there is no queue to ask, so the job cannot be holding its quota.
+    absent: bool = False
+
+
+class Terms(NamedTuple):
+    """A backend's words, for messages."""
+
+    # What users call an instance.
+    instance: str
+    # Says that `{hosts}` cannot be reached, with the link's `{error}` and the fix.
+    unreachable: str
+
+
+@dataclass(frozen=True)
+class World:
+    now: float
+    shape: Shape
+    terms: Terms
+    hosts: Mapping[HostId, Host] = field(default_factory=dict)
+    # Hosts whose instances have been created, and cannot be seen yet.
+    awaited: Collection[HostId] = ()
+    # Says why this backend could never make instances for a job. It is pure, but not cheap.
+    spec_problem: Callable[[SPMDJob], str | None] = field(default=lambda job: None)
+    refusal: Refusal | None = None
+    # It is too soon after a refusal to try again.
+    cooling_off: bool = False
+    # How long to wait for word of a preemption before failing a job for good.
+    evidence_seconds: float = 3
+    # How long a job may hold part of what it needs before it tries elsewhere, or makes way.
+    placement_seconds: float = 120
+    claims: Collection[Claim] = ()
+    # None if the job has nothing to do with a queue.
+    queue: Queue | None = None
+
+    @cached_property
+    def instances(self) -> Sequence[Instance]:
+        return [host.instance for host in self.hosts.values()]
+
+    def reports(self, attempt: int) -> Mapping[HostId, Report]:
+        return self._reports_by_attempt.get(attempt, {})
+
+    @cached_property
+    def _reports_by_attempt(self) -> Mapping[int, Mapping[HostId, Report]]:
+        heard: dict[int, dict[HostId, Report]] = defaultdict(dict)
+        for host_id, host in self.hosts.items():
+            if host.report is not None:
+                heard[host.report.attempt][host_id] = host.report
+        return heard
+
+    def missing(self) -> Iterable[HostId]:
+        if len(self.hosts) == self.shape.hosts:
+            return ()
+        return (host_id for host_id in self.shape.host_ids() if host_id not in self.hosts)
+
+
+def name_hosts(job_name: str, hosts: Iterable[HostId]) -> str:
+    """The first few by name and the rest as a count, so that a message stays short at any size."""
+    ordered = sorted(hosts)
+    names = [host.name(job_name) for host in ordered[:3]]
+    if len(ordered) > len(names):
+        names.append(f"{len(ordered) - len(names)} more")
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

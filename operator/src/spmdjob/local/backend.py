@@ -1,0 +1,118 @@
+"""The backend for one job on this machine. Its record is in memory, and its hosts are processes."""
+
+import asyncio
+import contextlib
+import math
+import os
+import random
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from spmd_supervisor.protocol import wire
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import HostId, Shape
+from spmdjob.api.status import Status
+from spmdjob.control.backend import Outdated
+from spmdjob.control.links import Links
+from spmdjob.decide.actions import Actions
+from spmdjob.decide.events import Event
+from spmdjob.decide.pace import report_seconds
+from spmdjob.decide.world import Node, Terms, World
+from spmdjob.local.host import LOOPBACK, LocalHost, Reader
+from spmdjob.local.plan import host_setup
+
+# Nothing tells us when a supervisor has ended, so we look.
+_LOOK_SECONDS = 0.1
+# Below the range from which outgoing connections take ports, so that none takes ours meanwhile.
+_COORDINATOR_PORTS = range(20000, 32000)
+_TERMS = Terms("supervisor", "no report comes from {hosts} ({error})")
+_THIS_MACHINE = Node()
+
+
+class LocalBackend:
+    def __init__(
+        self, job: SPMDJob, shape: Shape, read_output: Reader, tell: Callable[[Event], None]
+    ) -> None:
+        """Raises CannotRunLocally, before anything is started."""
+        self.job, self.news = job, asyncio.Event()
+        self._shape, self._read_output, self._tell = shape, read_output, tell
+        self._setups = {host: host_setup(job, shape, host, os.environ) for host in shape.host_ids()}
+        self._secret = secrets.token_hex(32)
+        self._links = Links(self._secret, report_seconds(shape.hosts), self.news.set)
+        self._hosts: dict[HostId, LocalHost] = {}
+        self._coordinators: dict[int, str] = {}
+
+    def suspend(self) -> None:
+        """The first time, the hosts get time to save. The second time, nobody waits."""
+        if self.job.spec.suspend:
+            for host in self._hosts.values():
+                host.end(delete=True)
+        spec = self.job.spec.model_copy(update={"suspend": True})
+        self.job = self.job.model_copy(update={"spec": spec})
+        self.news.set()
+
+    def close(self) -> None:
+        self._links.close()
+
+    async def read(self, *, afresh: bool) -> SPMDJob:
+        return self.job
+
+    def observe(self, job: SPMDJob) -> World:
+        instances = filter(None, (host.instance() for host in self._hosts.values()))
+        hosts = self._links.hosts((instance, _THIS_MACHINE) for instance in instances)
+        # Nothing can be preempted here, so there is no word of that to wait for.
+        return World(time.time(), self._shape, _TERMS, hosts, evidence_seconds=0)
+
+    async def store(self, job: SPMDJob, status: Status) -> SPMDJob:
+        await self.confirm(job)
+        self.job = job.model_copy(update={"status": status})
+        return self.job
+
+    async def confirm(self, job: SPMDJob) -> None:
+        if job is not self.job:
+            raise Outdated
+
+    def send(self, job: SPMDJob, order: wire.Order, world: World) -> None:
+        if order.action == wire.RUN:
+            if order.attempt not in self._coordinators:
+                self._coordinators = {order.attempt: f"{LOOPBACK}:{_free_port()}"}
+            order = replace(order, coordinator=self._coordinators[order.attempt])
+        self._links.send(lambda host: order)
+
+    async def act(self, job: SPMDJob, actions: Actions, world: World) -> None:
+        for instance in actions.delete:
+            self._hosts[instance.id].end(delete=True)
+        for instance in actions.expire:
+            # One that still answers is only waiting for its output to be read.
+            if job.spec.suspend or not world.hosts[instance.id].connected:
+                self._hosts[instance.id].end(delete=False)
+        for host in actions.create:
+            self._hosts[host] = LocalHost(
+                host,
+                job.status or Status(),
+                self._setups[host],
+                job.spec.command,
+                self._secret,
+                self._read_output,
+            )
+            self.news.set()
+
+    async def announce(self, job: SPMDJob, event: Event) -> None:
+        self._tell(event)
+
+    def rest_seconds(self, job: SPMDJob, actions: Actions, world: World) -> float:
+        return math.inf if actions.at_rest else _LOOK_SECONDS
+
+    def pass_failed(self, error: Exception) -> None:
+        raise error
+
+
+def _free_port() -> int:
+    for port in random.sample(_COORDINATOR_PORTS, 100):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind((LOOPBACK, port))
+            return port
+    raise OSError(f"no free port on {LOOPBACK} in {_COORDINATOR_PORTS}")

@@ -1,0 +1,43 @@
+"""The variables that tell a pod where its peers are. docs/gke.md gives the TPU ones' sources."""
+
+from spmdjob.api.shape import FIRST_HOST, TPU_PORT, HostId, Shape
+from spmdjob.api.variables import ON_THE_CPU
+
+TPU_METRICS_PORT = 8431
+MEGASCALE_PORT = 8080
+_FIRST_COORDINATOR_PORT = 8600
+_COORDINATOR_PORTS = 100
+
+
+def coordinator(job_name: str, attempt: int) -> str:
+    """The port changes with the attempt, so that a process left from an old one cannot join."""
+    port = _FIRST_COORDINATOR_PORT + attempt % _COORDINATOR_PORTS
+    return f"{FIRST_HOST.dns_name(job_name)}:{port}"
+
+
+def hardware_variables(job_name: str, shape: Shape, host: HostId) -> dict[str, str]:
+    """The node sets the topology and bounds itself, and all that a single-host slice needs."""
+    if shape.tpu is None:
+        return {} if shape.gpu else ON_THE_CPU
+    needs_ports = shape.tpu.generation.needs_ports
+    variables = {"PJRT_DEVICE": "TPU"}
+    if shape.multi_host_tpu:
+        variables["TPU_WORKER_ID"] = str(host.host)
+        if needs_ports:
+            variables["TPU_PROCESS_PORT"] = str(TPU_PORT)
+    if shape.slices > 1:
+        port = f":{MEGASCALE_PORT}" if needs_ports else ""
+        variables |= {
+            "MEGASCALE_NUM_SLICES": str(shape.slices),
+            "MEGASCALE_SLICE_ID": str(host.slice),
+            "MEGASCALE_COORDINATOR_ADDRESS": FIRST_HOST.dns_name(job_name) + port,
+            "MEGASCALE_PORT": str(MEGASCALE_PORT),
+        }
+    return variables
+
+
+def host_lists(job_name: str, shape: Shape, slice_id: int) -> dict[str, str]:
+    return {
+        name: ",".join(host.dns_name(job_name) + suffix for host in shape.slice_host_ids(slice_id))
+        for name, suffix in shape.host_lists.items()
+    }

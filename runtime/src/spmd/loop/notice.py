@@ -1,0 +1,68 @@
+"""Turning a SIGTERM on any host into one moment at which all hosts stop."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from spmd.peers.group import Peers
+
+# A framework's own service. Given each call's number, it is true at the same call on all hosts.
+SyncPoint = Callable[[int], bool]
+
+
+class Notice(Protocol):
+    def has_come(self) -> bool:
+        """All hosts must ask equally often. The answer turns true at the same call on each."""
+
+    def close(self) -> None: ...
+
+
+class ServiceNotice:
+    """Asks a framework's service, which sends no message until there has been a SIGTERM.
+
+    The service names one call, once per process, so this must outlive any Checkpointer.
+    """
+
+    def __init__(self, sync_point: SyncPoint) -> None:
+        self._sync_point = sync_point
+        self._calls = itertools.count()
+        self._came = False
+
+    def has_come(self) -> bool:
+        if self._sync_point(next(self._calls)):
+            self._came = True
+        return self._came
+
+    def close(self) -> None:
+        """The service keeps its signal handler until the process ends."""
+
+
+class SignalNotice:
+    """Catches SIGTERM, and asks the other hosts at every call whether they have."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._pid = os.getpid()
+        self._caught = False
+        self._installed = threading.current_thread() is threading.main_thread()
+        if self._installed:
+            self._previous = signal.signal(signal.SIGTERM, self._catch)
+
+    def _catch(self, number: int, frame: object) -> None:
+        if os.getpid() != self._pid:
+            # A forked worker inherits this handler, and its pool ends it with SIGTERM.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        self._caught = True
+
+    def has_come(self) -> bool:
+        return self._peers.any("a check for SIGTERM", self._caught)
+
+    def close(self) -> None:
+        if self._installed:
+            signal.signal(signal.SIGTERM, self._previous or signal.SIG_DFL)

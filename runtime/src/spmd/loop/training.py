@@ -1,0 +1,124 @@
+"""A training loop: its step, the order of its data, and its notice to stop.
+
+A script passes only plain numbers between a Loader and a Checkpointer. Both are handed a
+TrainingLoop, and neither knows the other. Through it a Checkpointer learns which data a step came
+from, and gets to save during an evaluation.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from weakref import WeakSet
+
+from spmd.loop.notice import Notice, ServiceNotice, SignalNotice, SyncPoint
+from spmd.loop.reporting import Reporter
+from spmd.loop.steps import DataOrder, Passes, Step
+from spmd.peers.group import Peers
+
+Steps = Generator[Step, None, None]
+
+
+@dataclass(eq=False)
+class Saver:
+    """A Checkpointer's place in the loop."""
+
+    members: list[int]
+    thread: threading.Thread
+    notice: Notice
+    # Data is about to be fed from this step on. It may raise, to refuse the data.
+    data_starts: Callable[[DataOrder, int], None]
+    # Saves for the last time, or returns False if that must wait for a later place to stop.
+    save_to_stop: Callable[[], bool]
+    must_stop: bool = False
+
+
+class TrainingLoop:
+    def __init__(self, reporter: Reporter, clock: Callable[[], float] = time.monotonic) -> None:
+        self._reporter, self._clock = reporter, clock
+        self._passes = Passes()
+        self._handing: WeakSet[Steps] = WeakSet()
+        self._savers: list[Saver] = []
+        self._service: ServiceNotice | None = None
+
+    def announce(self, order: DataOrder, start_step: int) -> None:
+        """Data in this order is about to be fed, from this step on."""
+        for saver in self._savers:
+            saver.data_starts(order, start_step)
+
+    def hand_over(self, steps: Steps, order: DataOrder, peers: Peers) -> Steps:
+        """`steps`, as the script gets them. Each of `peers` must be handed the same ones."""
+        handing = self._hand_over(steps, order, peers)
+        self._handing.add(handing)
+        return handing
+
+    def was_trained(self, step: int) -> DataOrder | None:
+        """Returns the order of the data that this step came from, if it came through here."""
+        self._passes.was_trained(step)
+        return self._passes.order_of(step)
+
+    def add_saver(
+        self,
+        peers: Peers,
+        sync_point: SyncPoint | None,
+        *,
+        data_starts: Callable[[DataOrder, int], None],
+        save_to_stop: Callable[[], bool],
+    ) -> Saver:
+        """Until it is removed, a SIGTERM to any of `peers` ends the loop with a save."""
+        notice = self._notice(peers, sync_point)
+        saver = Saver(peers.members, threading.current_thread(), notice, data_starts, save_to_stop)
+        self._savers.append(saver)
+        return saver
+
+    def remove_saver(self, saver: Saver) -> None:
+        self._savers.remove(saver)
+        saver.notice.close()
+
+    def stop_if_asked(self, saver: Saver) -> None:
+        """A place to stop. All the saver's members must pass it, and all raise SystemExit(0)."""
+        saver.must_stop = saver.must_stop or saver.notice.has_come()
+        if saver.must_stop and saver.save_to_stop():
+            self._reporter.interruption()
+            raise SystemExit(0)
+
+    def end_passes(self) -> None:
+        """A prefetch thread that is in a transfer when the interpreter ends aborts the process."""
+        for handing in list(self._handing):
+            with suppress(ValueError):  # Another thread is in it.
+                handing.close()
+
+    def _notice(self, peers: Peers, sync_point: SyncPoint | None) -> Notice:
+        if sync_point is None:
+            return SignalNotice(peers)
+        self._service = self._service or ServiceNotice(sync_point)
+        return self._service
+
+    def _hand_over(self, steps: Steps, order: DataOrder, peers: Peers) -> Steps:
+        current = self._passes.begin(order)
+        try:
+            with closing(steps):
+                asked = self._own_time(peers)
+                for step in steps:
+                    waited = self._own_time(peers) - asked
+                    self._before_step(peers)
+                    current.step = step.step
+                    is_the_training = self._passes.is_the_training(current)
+                    self._reporter.progress(step.step if is_the_training else None, waited)
+                    yield step
+                    asked = self._own_time(peers)
+        finally:
+            self._passes.end(current)
+
+    def _before_step(self, peers: Peers) -> None:
+        for saver in self._savers:
+            # A place to stop must be one that all hosts pass, in the same order among their saves.
+            if saver.members == peers.members and saver.thread is threading.current_thread():
+                self.stop_if_asked(saver)
+
+    def _own_time(self, peers: Peers) -> float:
+        """It stands still during a wait for other hosts, whose slow input is not this host's."""
+        return self._clock() - peers.rounds.seconds

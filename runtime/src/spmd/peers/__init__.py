@@ -1,0 +1,1 @@
+"""A job's other processes: finding them, and agreeing with them."""

@@ -1,0 +1,1 @@
+"""The user's command: its environment, its processes, its output, and how it ends."""

@@ -1,0 +1,231 @@
+"""One attempt on one host, from waiting for names until none of its processes is left."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from spmd_supervisor.command import failures, processes
+from spmd_supervisor.command.child import Child
+from spmd_supervisor.command.environment import altered_identity, prepare
+from spmd_supervisor.command.names import await_names, neighbours
+from spmd_supervisor.command.output import Output
+from spmd_supervisor.command.pattern import StepPattern
+from spmd_supervisor.command.stacks import collect_stacks
+from spmd_supervisor.protocol import notes, wire
+from spmd_supervisor.protocol.setup import Setup, attempt_variables
+from spmd_supervisor.protocol.wording import classified, one_line
+
+# An exit or a noted failure is seen at once. This is how late a step may be.
+_LOOK_SECONDS = 0.5
+_DRAIN_SECONDS = 1.0
+# A killed process leaves it behind, and libtpu then refuses to start.
+_LIBTPU_LOCK = "/tmp/libtpu_lockfile"
+
+
+class Attempt:
+    def __init__(
+        self,
+        order: wire.Order,
+        setup: Setup,
+        command: Sequence[str],
+        output: Output,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.number = order.attempt
+        self._order, self._setup, self._command = order, setup, command
+        self._output, self._on_change = output, on_change
+        self._report = wire.Report(order.attempt, wire.RESOLVING)
+        self._pattern = StepPattern(order.step_pattern)
+        self._children: list[Child] = []
+        self._kill_at = math.inf
+        self._stopped = False
+        self._asked_to_end: set[int] = set()
+        self._wake = asyncio.Event()
+        self._resolving: asyncio.Task[None] | None = None
+        self._collecting: asyncio.Task[None] | None = None
+
+    @property
+    def report(self) -> wire.Report:
+        if not self._children:
+            return self._report
+        now = time.monotonic()
+        # The processes step together, but each waits for its own input.
+        reports = [child.progress.added_to(self._report, now) for child in self._children]
+        return replace(reports[0], input_wait=max(report.input_wait for report in reports))
+
+    @property
+    def exit_code(self) -> int:
+        """As a shell would give it."""
+        if self._report.failure is not None:
+            return self._report.failure.exit_code
+        returned = [child.returned or 0 for child in self._children] or [-signal.SIGTERM]
+        return max(map(failures.shell_code, returned))
+
+    def amend(self, order: wire.Order) -> None:
+        """Take what may change while the command runs."""
+        if order.step_pattern != self._pattern.text:
+            self._pattern = StepPattern(order.step_pattern)
+        if order.stacks_request != self._order.stacks_request:
+            self._collecting = asyncio.create_task(self._answer(order.stacks_request))
+        self._order = order
+
+    def stop(self, grace_seconds: float) -> None:
+        if self._report.state == wire.RUNNING:
+            self.look()  # What happened before the stop still counts.
+            if grace_seconds > 0 and not self._have_all_ended():
+                self._asked_to_end = self.forward(signal.SIGTERM)
+                for child in self._children:
+                    child.asked_to_end = True
+            self._change(state=wire.STOPPING)
+        elif self._resolving is not None:
+            self._resolving.cancel()
+        self._stopped = True
+        self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
+        self._wake.set()
+
+    def forward(self, number: int) -> set[int]:
+        """Signal the command, and through any wrapper its main Python processes, but not their
+        helpers: a loader's worker that dies first would keep its parent from saving."""
+        table = processes.parents()
+        mains = {pid for child in self._children for pid in notes.main_pids(child.folder)}
+        targets = processes.descendants(os.getpid(), table, leaves=mains)
+        targets |= mains & processes.of_command(table)
+        processes.send(targets, number)
+        return targets
+
+    def look(self) -> None:
+        """Take in what the command has done since the last look."""
+        children = {child.pid: child for child in self._children if child.returned is None}
+        for pid, returned in processes.reap():
+            if pid in children:
+                children[pid].ended(returned)
+            self._wake.set()
+        if not self._children or self._report.state == wire.IDLE:
+            return
+        now, had_advanced = time.monotonic(), self.report.advanced
+        if unseen := self._output.take_unseen():
+            self._children[0].progress.saw_output(self._pattern.steps(unseen), now)
+        if not self._pattern.in_use:
+            self._children[0].progress.lost_the_pattern(now)
+        for child in self._children:
+            child.read_notes(now)
+        self._change(notice=one_line(self._pattern.problem))
+        # Once all have ended, the report waits a moment for the last of their output.
+        if not self._have_all_ended():
+            self._change(failure=self._first_failure())
+        if self.report.advanced != had_advanced:
+            self._on_change()
+
+    async def run(self) -> None:
+        variables = attempt_variables(self.number, self._order.coordinator)
+        copies = [
+            prepare(self._setup, self._command, os.environ, variables, index)
+            for index in range(self._setup.processes)
+        ]
+        if problem := altered_identity(self._setup, copies[0][1]):
+            self._fail_to_start(wire.Failure(wire.CANNOT_RUN, time.time(), 1, one_line(problem)))
+        elif await self._names_resolve(copies[0][1]) and await self._mark_the_log():
+            # In a pod, in the volume that holds the supervisor: the image may be read-only.
+            parent = None if self._setup.local else notes.VOLUME
+            with tempfile.TemporaryDirectory(prefix=notes.ATTEMPT_PREFIX, dir=parent) as folder:
+                if self._start(copies, folder):
+                    await self._watch()
+                await self._finish()
+        self._change(state=wire.IDLE)
+
+    async def _names_resolve(self, env: dict[str, str]) -> bool:
+        def tell(problem: str) -> None:
+            self._change(notice=one_line(problem))
+
+        if not self._stopped:
+            names = await_names(neighbours(env), self._order.addresses, tell)
+            self._resolving = asyncio.create_task(names)
+            await asyncio.wait([self._resolving])
+        return not self._stopped
+
+    async def _mark_the_log(self) -> bool:
+        """The mark divides both streams, so it must be out before the command can print."""
+        if self.number > 0 and not self._setup.local:
+            self._output.remark(f"attempt {self.number} starts")
+            await self._output.drain(_DRAIN_SECONDS)
+        return not self._stopped
+
+    def _start(self, copies: list[tuple[list[str], dict[str, str]]], folder: str) -> bool:
+        self._output.forget()
+        for index, (command, env) in enumerate(copies):
+            try:
+                streams = self._output.streams[index]
+                self._children.append(Child(command, env, f"{folder}/{index}", *streams))
+            except (OSError, ValueError) as error:
+                self._fail_to_start(failures.cannot_run(command[0], error, time.time()))
+                return False
+        self._change(state=wire.RUNNING, notice="")
+        return True
+
+    def _fail_to_start(self, failure: wire.Failure) -> None:
+        self._output.remark(failure.summary)
+        self._change(failure=failure, notice="")
+
+    async def _watch(self) -> None:
+        while time.monotonic() < self._kill_at and not self._is_over():
+            pause = min(_LOOK_SECONDS, self._kill_at - time.monotonic())
+            timer = asyncio.get_running_loop().call_later(pause, self._wake.set)
+            await self._wake.wait()
+            timer.cancel()
+            self._wake.clear()
+            self.look()
+
+    def _have_all_ended(self) -> bool:
+        return all(child.returned is not None for child in self._children)
+
+    def _is_over(self) -> bool:
+        if not self._have_all_ended():
+            return False
+        # A shell dies of SIGTERM at once, while the script that it started is still saving.
+        return not (self._asked_to_end and self._asked_to_end & processes.parents().keys())
+
+    async def _finish(self) -> None:
+        self._report = replace(self._report, state=wire.STOPPING)
+        for child in self._children:
+            child.killed = True
+        while left := processes.of_command(processes.parents()):
+            processes.send(left, signal.SIGKILL)
+            await asyncio.sleep(0.01)
+            self.look()
+        if not self._setup.local:
+            with contextlib.suppress(OSError):
+                os.unlink(_LIBTPU_LOCK)
+        if await self._output.drain(_DRAIN_SECONDS):
+            self._output.end_lines()
+            await self._output.drain(_DRAIN_SECONDS)
+        self.look()
+        for child in self._children:
+            child.explain_with(self._output.tail(wire.MAX_DETAIL))
+        succeeded = sum(child.succeeded for child in self._children) == self._setup.processes
+        self._report = replace(self._report, succeeded=succeeded, failure=self._first_failure())
+
+    def _first_failure(self) -> wire.Failure | None:
+        found = [classified(child.failure) for child in self._children if child.failure]
+        first = min(found, key=lambda one: (bool(one.about_a_peer), one.time), default=None)
+        return first or self._report.failure
+
+    async def _answer(self, request: int) -> None:
+        stacks = ""
+        if request and self._report.state == wire.RUNNING:
+            folders = [child.folder for child in self._children]
+            stacks = await collect_stacks(folders, processes.of_command(processes.parents()))
+        self._change(stacks_request=request, stacks=stacks)
+
+    def _change(self, **fields: object) -> None:
+        changed = replace(self._report, **fields)  # type: ignore[arg-type]
+        if changed != self._report:
+            self._report = changed
+            self._on_change()

@@ -1,0 +1,1 @@
+"""Puts the supervisor, the runtime and the job's code in place before a host starts."""

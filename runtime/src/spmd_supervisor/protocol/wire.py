@@ -1,0 +1,228 @@
+"""What the operator and a supervisor say to each other: one JSON object to a line, over TCP.
+
+    supervisor  Challenge    the versions it speaks, and a nonce
+    operator    Answer       the version, proof that it knows the job's secret, and a nonce
+    supervisor  Welcome      its own proof
+    operator    Order ...    whenever the order changes
+    supervisor  Report ...   at every change of state, and at a steady interval
+
+An order or report is the sender's whole state, so it is always safe to send again. A reader
+ignores fields that it does not know, so adding one with a default needs no new version. Reports
+come from the user's pod: `decode` bounds every field that it accepts.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import hmac
+import json
+from dataclasses import dataclass, field
+from typing import Any, Callable, TypeVar
+
+VERSION = 1
+PORT = 8460
+MAX_REPORT_BYTES = 256 * 1024
+MAX_ORDER_BYTES = 1024 * 1024
+MAX_LINE = 300
+MAX_DETAIL = 4000
+MAX_STACKS = 16000
+MAX_STEP = 2**53
+# Beside the coordinator's, how many names an order holds and how many more a host looks up.
+MAX_NAMES = 16
+NO_ATTEMPT = -1
+# Between the stacks of one process and the next.
+NEXT_PROCESS = "\f"
+
+# An order's actions.
+RUN, STOP, EXIT = "run", "stop", "exit"
+# A report's states. IDLE means that no process of any attempt is left.
+IDLE, RESOLVING, RUNNING, STOPPING = "idle", "resolving", "running", "stopping"
+# Where progress is seen, least telling first.
+OUTPUT, PATTERN, RUNTIME = SOURCES = ("output", "pattern", "runtime")
+# How a command fails.
+EXCEPTION, EXIT_CODE, SIGNAL, OOM_KILLED, CANNOT_RUN, INTERRUPTED = FAILURE_REASONS = (
+    "Exception",
+    "ExitCode",
+    "Signal",
+    "OOMKilled",
+    "CannotRun",
+    "Interrupted",
+)
+
+_Message = TypeVar("_Message")
+_Check = Callable[[Any], Any]
+
+
+class WireError(ValueError):
+    """The other side sent something that is not this protocol."""
+
+
+def _checked(check: _Check, **default: Any) -> Any:
+    return field(metadata={"check": check}, **default)
+
+
+def _requiring(holds: Callable[[Any], bool], expected: str) -> _Check:
+    def check(value: Any) -> Any:
+        if not holds(value):
+            raise WireError(f"expected {expected}")
+        return value
+
+    return check
+
+
+def _number(low: float, high: float) -> _Check:
+    # NaN fails both comparisons.
+    return _requiring(lambda v: type(v) in (int, float) and low <= v <= high, "a number in range")
+
+
+def _whole(low: int, high: int) -> _Check:
+    return _requiring(lambda v: type(v) is int and low <= v <= high, "a whole number in range")
+
+
+def _one_of(*choices: str) -> _Check:
+    return _requiring(lambda v: v in choices, " or ".join(choices))
+
+
+def _text(limit: int) -> _Check:
+    is_text = _requiring(lambda v: type(v) is str and len(v) <= limit, f"up to {limit} characters")
+    # JSON can spell a lone surrogate, which no UTF-8 encoder downstream would take.
+    return lambda value: is_text(value).encode(errors="replace").decode()
+
+
+def _optional(check: _Check) -> _Check:
+    return lambda value: None if value is None else check(value)
+
+
+_flag = _requiring(lambda v: type(v) is bool, "true or false")
+_seconds = _number(0, 2**33)
+_attempt = _whole(NO_ATTEMPT, 2**31)
+_token = _text(128)
+_names = _requiring(
+    lambda v: type(v) is dict and all(type(address) is str for address in v.values()), "a table"
+)
+
+
+@dataclass(frozen=True)
+class Challenge:
+    versions: list[int] = _checked(_requiring(lambda v: type(v) is list, "a list"))
+    nonce: str = _checked(_token)
+
+
+@dataclass(frozen=True)
+class Answer:
+    version: int = _checked(_whole(VERSION, VERSION))
+    proof: str = _checked(_token)
+    nonce: str = _checked(_token)
+    report_seconds: float = _checked(_number(0.1, 600))
+
+
+@dataclass(frozen=True)
+class Welcome:
+    proof: str = _checked(_token)
+
+
+@dataclass(frozen=True)
+class Order:
+    """It never carries a command: that is in the pod's spec, where admission and people see it."""
+
+    attempt: int = _checked(_attempt)
+    action: str = _checked(_one_of(RUN, STOP, EXIT))
+    coordinator: str = _checked(_text(MAX_LINE), default="")
+    # Names that must resolve to exactly these addresses before the command starts.
+    addresses: dict[str, str] = _checked(_names, default_factory=dict)
+    step_pattern: str = _checked(_text(1024), default="")
+    # A number that is new asks for the stacks afresh; zero asks for none.
+    stacks_request: int = _checked(_whole(0, MAX_STEP), default=0)
+    # Between SIGTERM and SIGKILL in a stop. A later order can only shorten it.
+    grace_seconds: float = _checked(_seconds, default=0)
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str = _checked(_one_of(*FAILURE_REASONS))
+    time: float = _checked(_seconds)
+    exit_code: int = _checked(_whole(1, 255))
+    summary: str = _checked(_text(MAX_LINE))
+    detail: str = _checked(_text(MAX_DETAIL), default="")
+    # It says only that another host has gone. None until that has been judged.
+    about_a_peer: bool | None = _checked(_optional(_flag), default=None)
+
+
+@dataclass(frozen=True)
+class Report:
+    attempt: int = _checked(_attempt, default=NO_ATTEMPT)
+    state: str = _checked(_one_of(IDLE, RESOLVING, RUNNING, STOPPING), default=IDLE)
+    # The command exited 0, and not because it was told to stop.
+    succeeded: bool = _checked(_flag, default=False)
+    failure: Failure | None = _checked(
+        _optional(lambda fields: _build(Failure, fields)), default=None
+    )
+    # The supervisor has had SIGTERM: its pod is going away.
+    terminating: bool = _checked(_flag, default=False)
+    # What a user should know: the name that does not resolve, or a pattern that was given up.
+    notice: str = _checked(_text(MAX_LINE), default="")
+    step: int | None = _checked(_optional(_whole(0, MAX_STEP)), default=None)
+    source: str = _checked(_one_of(*SOURCES), default=OUTPUT)
+    # A second step has been seen, so the first compile is over.
+    advanced: bool = _checked(_flag, default=False)
+    running_seconds: float = _checked(_seconds, default=0)
+    quiet_seconds: float = _checked(_seconds, default=0)
+    longest_step_seconds: float = _checked(_seconds, default=0)
+    # The share of recent time that the command spent waiting for its next batch.
+    input_wait: float = _checked(_number(0, 1), default=0)
+    stacks_request: int = _checked(_whole(0, MAX_STEP), default=0)
+    stacks: str = _checked(_text(MAX_STACKS), default="")
+
+
+def encode(message: Any) -> bytes:
+    return json.dumps(message, default=vars, separators=(",", ":")).encode() + b"\n"
+
+
+def decode(kind: type[_Message], line: bytes) -> _Message:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise WireError("not JSON") from error
+    return _build(kind, fields)
+
+
+@functools.cache
+def _fields_of(kind: type) -> list[tuple[str, _Check, Any]]:
+    return [(spec.name, spec.metadata["check"], spec.default) for spec in dataclasses.fields(kind)]
+
+
+def _build(kind: type[_Message], fields: Any) -> _Message:
+    if type(fields) is not dict:
+        raise WireError(f"{kind.__name__} is not an object")
+    values = {}
+    for name, check, default in _fields_of(kind):  # type: ignore[arg-type]
+        value = fields.get(name, default)
+        # Most of a report is at its defaults, which need no check. By type too, since 0 == False.
+        if value != default or type(value) is not type(default):
+            try:
+                values[name] = check(value)
+            except WireError as error:
+                raise WireError(f"{kind.__name__}.{name}: {error}") from None
+    try:
+        return kind(**values)
+    except TypeError:
+        raise WireError(f"{kind.__name__} lacks a field") from None
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """The job's secret, and the pod that a proof is good for. A pod's address may be reused."""
+
+    secret: str = field(repr=False)
+    pod_uid: str
+
+    def prove(self, speaker: type[Answer | Welcome], nonce: str) -> str:
+        statement = f"{speaker.__name__} {self.pod_uid} {nonce}".encode()
+        return hmac.new(self.secret.encode(), statement, hashlib.sha256).hexdigest()
+
+    def verify(self, message: Answer | Welcome, nonce: str) -> None:
+        expected = self.prove(type(message), nonce)
+        if not hmac.compare_digest(message.proof.encode(), expected.encode()):
+            raise WireError("the other side does not know this job's secret")

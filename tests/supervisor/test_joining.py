@@ -1,0 +1,93 @@
+"""The rules for joining a job that the hook and `spmd` share, and where `spmd` gets them from."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from spmd_supervisor.install.__main__ import install
+from spmd_supervisor.joining import jax_start, seats
+from spmd_supervisor.protocol import notes
+
+STATED = {"num_processes": 2, "process_id": 1, "cluster_detection_method": "deactivate"}
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "chosen", "expected"),
+    [
+        ("a:9", {"process_id": None}, {}),
+        ("a:9", {"process_id": 0}, {"process_id": 0}),
+        ("localhost:9", {}, {"coordinator_bind_address": "localhost:9"}),
+        ("localhost:9", {"coordinator_address": "b:8"}, {"coordinator_address": "b:8"}),
+        ("localhost:9", {"coordinator_bind_address": "c:9"}, {"coordinator_bind_address": "c:9"}),
+    ],
+)
+def test_what_the_caller_leaves_open_is_filled_in(coordinator, chosen, expected):
+    arguments = jax_start.fill(coordinator, 2, 1, chosen)
+    assert arguments == {"coordinator_address": coordinator} | STATED | expected
+
+
+def test_jax_is_given_the_arguments_that_it_knows_and_a_wrapper_of_it_all():
+    arguments, calls = jax_start.fill("a:9", 2, 1, {}), []
+    jax_start.join(lambda process_id: calls.append(process_id), arguments)
+    jax_start.join(lambda **given: calls.append(given), arguments)
+    assert calls == [1, arguments]
+
+
+@pytest.mark.parametrize(
+    ("seat", "variable", "form"),
+    [
+        (seats.numbered(1, 2), "SPMD_SEAT", "{} 1/2"),
+        (seats.ALONE, "SPMD_SEAT", "{} alone"),
+        (seats.IN_SUPERVISED_JAX, "SPMD_JOINED_PID", "{}"),
+    ],
+)
+def test_a_seat_keeps_out_children_only_and_in_the_form_of_release_0_1_0(
+    seat, variable, form, monkeypatch
+):
+    monkeypatch.setattr(os, "environ", {})
+    assert not seat.is_an_ancestors()
+    seat.take()
+    assert os.environ == {variable: form.format(os.getpid())}
+    assert not seat.is_an_ancestors()
+    os.environ[variable] = form.format(os.getppid())
+    assert seat.is_an_ancestors()
+    assert not seats.numbered(0, 2).is_an_ancestors()
+
+
+@pytest.fixture
+def in_a_pod(tmp_path):
+    """Runs code under the pod's copy of the hook, in an image that has only `tmp_path/image`."""
+    install(tmp_path / "pod")
+    (tmp_path / "image").mkdir()
+    path = [tmp_path / "pod/spmd_supervisor/startup", tmp_path / "image"]
+    env = {"PYTHONPATH": os.pathsep.join(map(str, path)), notes.FOLDER_VARIABLE: str(tmp_path)}
+
+    def run(code):
+        command = [sys.executable, "-S", "-c", f"import sitecustomize, sys\n{code}"]
+        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True).split()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("in_the_image", "source"),
+    [([], "pod"), (["spmd_supervisor"], "pod"), (["spmd", "spmd_supervisor"], "image")],
+)
+def test_spmd_and_what_it_imports_come_from_one_release(in_a_pod, tmp_path, in_the_image, source):
+    install(tmp_path / "other")
+    for package in in_the_image:
+        (tmp_path / "other" / package).rename(tmp_path / "image" / package)
+    files = in_a_pod("import spmd.peers.rendezvous as r; print(r.__file__, r.seats.__file__)")
+    assert files == [
+        str(tmp_path / source / "spmd/peers/rendezvous.py"),
+        str(tmp_path / source / "spmd_supervisor/joining/seats.py"),
+    ]
+
+
+def test_the_hook_imports_nothing_by_the_name_that_an_image_s_release_has(in_a_pod, tmp_path):
+    install(tmp_path / "image")
+    loaded = in_a_pod("print(*sys.modules)")
+    assert "_spmd_supervisor.joining.jax_start" in loaded
+    assert [name for name in loaded if name.startswith("spmd")] == []

@@ -1,0 +1,5 @@
+"""A cluster in miniature, on a fake clock, for the real loop to run a job on while things go wrong.
+
+Messages are lost and repeated, caches lag, nodes and whole pools die, a queue evicts the job, and
+operators die between any two of their actions. Two of them may run at once. Start at `scenario.py`.
+"""
