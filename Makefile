@@ -8,7 +8,7 @@ export TPU_SKIP_MDS_QUERY := 1
 HAS_TORCH := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 
 .DEFAULT_GOAL := help
-.PHONY: help demo demo-failure test test-libtpu lint bench env env-dev env-torch cluster-up cluster-down images generate constraints
+.PHONY: help demo demo-failure check test test-libtpu lint bench env env-dev env-torch cluster-up cluster-down images generate constraints
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -19,6 +19,10 @@ demo: env ## Train a small language model on four local hosts
 demo-failure: env ## Watch a host raise, and the job explain it and resume
 	@rm -rf .cache/failure-demo
 	$(BIN)/spmdjob run examples/failure/job.yaml --local
+
+check: lint ## Lint, types and the fast tests, in about three minutes
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m "not slow" \
+	  --ignore tests/cluster --ignore tests/pytorch
 
 test: lint ## Lint, then run every test tier. TESTS=tests/unit runs one
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(TESTS)

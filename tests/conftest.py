@@ -18,9 +18,16 @@ collect_ignore = ["libtpu"]
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The cluster's tests mostly wait, so `make test` runs the other tiers beside them."""
+    """The cluster's tests mostly wait, so one worker runs them while the other runs the rest.
+
+    Without them, both workers take whole files, or all that share the API server.
+    """
+    with_cluster = any("cluster" in item.fixturenames for item in items)
     for item in items:
-        group = "cluster" if "cluster" in item.fixturenames else "others"
+        if with_cluster:
+            group = "cluster" if "cluster" in item.fixturenames else "others"
+        else:
+            group = "apiserver" if item.path.parent.name == "apiserver" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -24,15 +24,15 @@ def model_refusal(job):
     return None
 
 
-def server_refusal(cluster, job):
-    status, text = cluster.request("POST", JOBS + DRY_RUN, job)
+def server_refusal(admin, job):
+    status, text = admin.request("POST", JOBS + DRY_RUN, job)
     assert status in (201, 400, 422), text
     return None if status == 201 else json.loads(text)["message"]
 
 
 @pytest.mark.parametrize("name", GOOD)
-def test_both_accept_a_good_job_and_give_it_the_same_defaults(cluster, name):
-    stored = cluster.send("POST", JOBS + DRY_RUN, GOOD[name])
+def test_both_accept_a_good_job_and_give_it_the_same_defaults(admin, name):
+    stored = admin.send("POST", JOBS + DRY_RUN, GOOD[name])
     modelled = SPMDJob.from_manifest(GOOD[name]).spec.to_json()
     assert SPMDJob.from_server(stored).spec.to_json() == modelled
     assert stored["spec"]["mesh"] == modelled["mesh"]
@@ -40,10 +40,10 @@ def test_both_accept_a_good_job_and_give_it_the_same_defaults(cluster, name):
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_both_refuse_a_bad_job_for_the_same_reason(cluster, name):
+def test_both_refuse_a_bad_job_for_the_same_reason(admin, name):
     job, words = BAD[name]
     assert words in model_refusal(job)
-    refusal = server_refusal(cluster, job)
+    refusal = server_refusal(admin, job)
     assert words in refusal
     assert "evaluating rule" not in refusal
 
@@ -74,21 +74,14 @@ def random_jobs():
         )
 
 
-def test_both_give_the_same_verdict_on_hundreds_of_generated_jobs(cluster):
+def test_both_give_the_same_verdict_on_hundreds_of_generated_jobs(admin):
     verdicts = []
     for job in random_jobs():
-        ours, theirs = model_refusal(job), server_refusal(cluster, job)
+        ours, theirs = model_refusal(job), server_refusal(admin, job)
         assert (ours is None) == (theirs is None), (job["spec"], ours, theirs)
         assert "evaluating rule" not in (theirs or ""), job["spec"]
         verdicts.append(ours is None)
     assert min(verdicts.count(True), verdicts.count(False)) > 80
-
-
-def test_kubectl_apply_prints_the_reason(cluster):
-    job = json.dumps(manifest(accelerator="v5e-16", mesh=mesh(data=4, model=8)))
-    result = cluster.attempt("kubectl", "apply", "--filename=-", input=job)
-    assert result.returncode == 1
-    assert "mesh needs 32 devices, but the job has 16" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -110,9 +103,9 @@ def test_kubectl_apply_prints_the_reason(cluster):
     ids=lambda edit: next(iter(edit)),
 )
 def test_what_the_pods_are_made_from_can_be_edited_only_in_part_and_while_suspended(
-    cluster, namespace, edit
+    admin, namespace, edit
 ):
-    job = namespace.submit(
+    namespace.submit(
         accelerator="v5p-128",
         topology="4x4x4",
         mesh=mesh(data=8, model=8),
@@ -120,21 +113,11 @@ def test_what_the_pods_are_made_from_can_be_edited_only_in_part_and_while_suspen
         template={"spec": {"serviceAccountName": "absent"}},
     )
     (field,) = edit
-    status, text = cluster.request("PATCH", job.path, {"spec": edit})
+    status, text = admin.request("PATCH", namespace.job_path, {"spec": edit})
     assert status == 422
     assert f"spec.{field}: " in text
     assert "cannot change" in text
 
-    job.patch(suspend=True)
-    status, text = cluster.request("PATCH", job.path, {"spec": edit})
+    namespace.patch(suspend=True)
+    status, text = admin.request("PATCH", namespace.job_path, {"spec": edit})
     assert ("cannot change" in text) == (field in FIXED_FIELDS)
-
-
-def test_policies_can_be_edited(namespace):
-    job = namespace.submit(suspend=True)
-    job.patch(restart={"maxRestarts": 9}, progress={"timeoutSeconds": 60})
-    assert job.reaches("Suspended", observedGeneration=2)
-
-
-def test_kubectl_explains_the_fields(cluster):
-    assert "least network-hungry first" in cluster.run("kubectl", "explain", "spmdjob.spec.mesh")

@@ -1,0 +1,78 @@
+"""The operator's parts, inside the test's process, on one namespace."""
+
+import asyncio
+import contextlib
+import time
+
+from spmdjob.cluster.backend import ClusterBackend
+from spmdjob.cluster.context import Context
+from spmdjob.cluster.jobs import Jobs
+from spmdjob.cluster.view import View
+from spmdjob.control.loop import Loop
+from spmdjob.pods.scheduling import Site
+from tests.apiserver.server import OPERATOR
+
+
+class Operator:
+    """It watches pods. It hears of jobs only as the test arranges, since kopf needs a pod."""
+
+    def __init__(self, line, namespace, cleanup):
+        self._namespace, self._cleanup = namespace.name, cleanup
+        # The method and status of every request so far.
+        self.answers = []
+        self.api = line.api(OPERATOR, lambda *answer: self.answers.append(answer))
+        site = Site("operator")
+        # Another client, so that its lists and watches are not among the answers.
+        self.watching_api = line.api(OPERATOR)
+        self.view = View(
+            self.watching_api, site, [namespace.name], lambda *job: self.jobs.wake(*job)
+        )
+        (self.mirror,) = self.view.mirrors
+        self.context = Context(self.api, self.view, site, b"key", 120)
+        self.jobs = Jobs(self.context, [namespace.name])
+
+    def start(self, work):
+        task = asyncio.create_task(work)
+        self._cleanup.callback(task.cancel)
+        return task
+
+    def watch(self):
+        self.stop_watching = self.start(self.mirror.run()).cancel
+
+    def by_hand(self):
+        """A loop for the job, whose passes the test makes one at a time."""
+        backend = ClusterBackend(self.context, self._namespace, "job")
+        self._cleanup.callback(backend.close)
+        return Loop(backend)
+
+    def tell(self, job):
+        """As the watch on jobs would."""
+        self.jobs.watched(self._namespace, "job", job["metadata"]["resourceVersion"])
+
+    def pods(self):
+        """Those in its copy."""
+        return [pod for group in self.mirror._groups.values() for pod in group.values()]
+
+    def sees(self):
+        return {pod.uid for pod in self.pods()}
+
+
+@contextlib.asynccontextmanager
+async def operating(line, namespace):
+    async with contextlib.AsyncExitStack() as cleanup:
+        operator = Operator(line, namespace, cleanup)
+        cleanup.push_async_callback(operator.api.aclose)
+        cleanup.push_async_callback(operator.watching_api.aclose)
+        cleanup.push_async_callback(operator.jobs.close)
+        operator.watch()
+        await operator.mirror.filled.wait()
+        yield operator
+
+
+async def until(probe):
+    """What `probe` returns, once that is true. The limit only bounds a failing test."""
+    deadline = time.monotonic() + 120
+    while not (found := probe()):
+        assert time.monotonic() < deadline, "it never happened"
+        await asyncio.sleep(0.02)
+    return found
