@@ -1,6 +1,7 @@
 """What the docs and examples show is valid."""
 
 import ast
+import functools
 import re
 import shlex
 import textwrap
@@ -75,3 +76,38 @@ def test_every_command_that_is_shown_parses():
     assert len(shown) > 15
     for verb, *arguments in (shlex.split(line, comments=True) for line in shown):
         get_command(app).commands[verb].make_context(verb, arguments)
+
+
+@functools.cache
+def strings_in_the_source():
+    """A host's own reasons, such as CannotRun, reach the operator from its supervisor."""
+    files = [*ROOT.glob("operator/src/**/*.py"), *ROOT.glob("runtime/src/spmd_supervisor/**/*.py")]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
+    return {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
+
+
+def reason_rows(page):
+    """The cells of each row of the tables whose first column is Reason."""
+    text = (ROOT / "docs" / page).read_text()
+    tables = re.findall(r"^\| Reason \|.*\n.*\n((?:\|.*\n)+)", text, re.MULTILINE)
+    return [row.strip("| ").split(" | ") for table in tables for row in table.splitlines()]
+
+
+@pytest.mark.parametrize("page", ["troubleshooting.md", "failures.md"])
+def test_the_reasons_that_a_page_names_exist(page):
+    named = {name for cells in reason_rows(page) for name in re.findall(r"`(\w+)`", cells[0])}
+    assert len(named) > 10
+    assert not named - strings_in_the_source()
+
+
+def test_the_messages_that_troubleshooting_quotes_for_a_reason_exist():
+    quoted = [q for cells in reason_rows("troubleshooting.md") for q in cells[1].split("`")[1::2]]
+    phrases = [words for words in quoted if " " in words]
+    assert len(phrases) > 10
+    source = "\n".join(strings_in_the_source())
+    assert not [words for words in phrases if words not in source]
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[^)#]*)", (ROOT / "README.md").read_text()))
+    assert not {name_of(page) for page in ROOT.glob("docs/*.md")} - linked
