@@ -15,7 +15,7 @@ from spmdjob.cli.views.status import status_page
 from spmdjob.cli.views.summary import job_summary
 from spmdjob.cli.views.words import host_list
 from spmdjob.client import HostId, Invalid
-from spmdjob.decide.world import Evidence, Instance
+from spmdjob.decide.world import Instance, Obstacle
 from tests.jobs import job
 from tests.unit.rig import Rig
 
@@ -58,7 +58,7 @@ def test_the_map_of_a_large_job_fits_a_screen_and_names_the_odd_host(slices, hos
     large = job(slices=slices, hosts=hosts)
     pods = {i: Instance(i, "", 0, 0, "n", running=True) for i in large.spec.shape.host_ids()}
     odd = HostId(slices // 2, 3)
-    pods[odd] = Instance(odd, "", 0, 0, "bad", obstacle=Evidence("ImagePull", ""))
+    pods[odd] = Instance(odd, "", 0, 0, "bad", obstacle=Obstacle("ImagePull", ""))
     lines = status_page(large, pods, 0, width).plain.partition("Hosts")[2].splitlines()
     assert len(lines) <= 20
     assert max(map(len, lines)) <= width

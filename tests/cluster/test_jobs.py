@@ -166,7 +166,7 @@ def assert_contains(stored, wanted):
         assert stored == wanted
 
 
-def test_a_failing_host_stops_the_gang_and_is_named(namespace):
+def test_a_failing_host_stops_the_others_and_is_named(namespace):
     job = namespace.submit(
         accelerator="v5e-16",
         restart=NO_RESTARTS,

@@ -18,7 +18,7 @@ from tests.unit.rig import Rig
 from tests.unit.simulation.scenario import Scenario
 
 
-class CountedGang(Rig):
+class CountedRig(Rig):
     def __init__(self, **spec):
         self.tallies = []
         super().__init__(**spec)
@@ -47,7 +47,7 @@ class CountedGang(Rig):
 
 
 def test_recovery_lasts_from_the_failure_until_a_step_is_made_again():
-    rig = CountedGang()
+    rig = CountedRig()
     rig.train(50)
     failed = rig.now
     rig.crash()
@@ -60,7 +60,7 @@ def test_recovery_lasts_from_the_failure_until_a_step_is_made_again():
 
 
 def test_attempts_that_fail_before_a_step_are_one_recovery():
-    rig = CountedGang()
+    rig = CountedRig()
     rig.train(50)
     failed = rig.now
     rig.crash()
@@ -72,7 +72,7 @@ def test_attempts_that_fail_before_a_step_are_one_recovery():
 
 
 def test_a_job_with_no_steps_has_recovered_when_it_runs():
-    rig = CountedGang()
+    rig = CountedRig()
     rig.crash()
     rig.crash()
     assert len(rig.recoveries) == 2
@@ -80,7 +80,7 @@ def test_a_job_with_no_steps_has_recovered_when_it_runs():
 
 
 def test_a_suspension_is_no_restart_and_loses_no_chip_time_while_it_lasts():
-    rig = CountedGang()
+    rig = CountedRig()
     rig.train(5)
     rig.respecify(suspend=True)
     for _ in range(3):
@@ -95,7 +95,7 @@ def test_a_suspension_is_no_restart_and_loses_no_chip_time_while_it_lasts():
 
 
 def test_the_failure_that_ends_a_job_is_no_restart():
-    rig = CountedGang(restart={"fatalExitCodes": [1]})
+    rig = CountedRig(restart={"fatalExitCodes": [1]})
     rig.fail(0)
     rig.settle()
     rig.decide()
@@ -104,7 +104,7 @@ def test_the_failure_that_ends_a_job_is_no_restart():
 
 
 def test_a_reason_in_someone_elses_words_is_no_label():
-    rig = CountedGang()
+    rig = CountedRig()
     rig.instance(1, finished=True, running=False, ending=Evidence("OutOfexample.com/x", "no room"))
     assert rig.settle().reason == "OutOfexample.com/x"
     assert rig.restarts == [(FailureKind.INFRASTRUCTURE, "Other")]

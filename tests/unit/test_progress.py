@@ -46,7 +46,7 @@ def test_a_stall_allows_for_the_first_compile_and_the_jobs_own_pace(timeout, rep
 
 
 @pytest.mark.parametrize(("printer", "others", "stalled"), [(1, 999, False), (999, 1, True)])
-def test_the_one_host_that_prints_steps_speaks_for_the_gang(printer, others, stalled):
+def test_the_one_host_that_prints_steps_speaks_for_the_job(printer, others, stalled):
     rig = Rig(progress={"timeoutSeconds": 10})
     rig.report(*EVERY, quiet_seconds=others, **LONG)
     rig.report(0, source=wire.PATTERN, step=5, advanced=True, quiet_seconds=printer)
