@@ -32,3 +32,6 @@ if __name__ == "__main__":
     pins, folder = Path(sys.argv[1]), Path(sys.argv[2]).absolute()
     asyncio.run(install(pins.read_text().splitlines(), folder))
     offer_libpython(folder)
+    # py-rattler's threads cannot be stopped, and can crash a Python that is shutting down:
+    # https://github.com/PyO3/pyo3-async-runtimes/issues/40
+    os._exit(0)
