@@ -16,6 +16,8 @@ from dataclasses import replace
 
 from spmd_supervisor.command import processes
 from spmd_supervisor.command.attempt import Attempt
+from spmd_supervisor.command.kept_programs import KeptPrograms
+from spmd_supervisor.command.kept_snapshots import KeptSnapshots
 from spmd_supervisor.command.output import Output
 from spmd_supervisor.protocol import wire
 from spmd_supervisor.protocol.server import Server
@@ -31,6 +33,7 @@ class Supervisor:
         credentials = wire.Credentials(os.environ[SECRET_VARIABLE], os.environ[POD_UID_VARIABLE])
         self._server = Server(credentials, self._obey, self._report)
         self._output = Output(setup.processes, to_container_log=not setup.local)
+        self._kept = (KeptSnapshots(setup), KeptPrograms(setup))
         self._attempt: Attempt | None = None
         self._newest = wire.NO_ATTEMPT
         self._next: wire.Order | None = None
@@ -49,10 +52,17 @@ class Supervisor:
             if self._next is not None and not self._leaving:
                 order, self._next = self._next, None
                 self._attempt = Attempt(
-                    order, self._setup, self._command, self._output, self._server.announce
+                    order,
+                    self._setup,
+                    self._command,
+                    self._output,
+                    self._kept,
+                    self._server.announce,
                 )
                 self._server.announce()
                 await self._attempt.run()
+        for kept in self._kept:
+            kept.close()
         # A container's log is always read. A terminal's pager may take as long as it likes.
         while not await self._output.drain(1) and self._patient:
             pass

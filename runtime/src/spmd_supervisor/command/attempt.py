@@ -15,6 +15,7 @@ from dataclasses import replace
 from spmd_supervisor.command import failures, processes
 from spmd_supervisor.command.child import Child
 from spmd_supervisor.command.environment import altered_identity, prepare
+from spmd_supervisor.command.kept import Kept
 from spmd_supervisor.command.names import await_names, neighbours
 from spmd_supervisor.command.output import Output
 from spmd_supervisor.command.pattern import StepPattern
@@ -38,11 +39,12 @@ class Attempt:
         setup: Setup,
         command: Sequence[str],
         output: Output,
+        kept: Sequence[Kept],
         on_change: Callable[[], None],
     ) -> None:
         self.number = order.attempt
         self._order, self._setup, self._command = order, setup, command
-        self._output, self._on_change = output, on_change
+        self._output, self._kept, self._on_change = output, kept, on_change
         self._report = wire.Report(order.attempt, wire.RESOLVING)
         self._pattern = StepPattern(order.step_pattern)
         self._children: list[Child] = []
@@ -119,7 +121,7 @@ class Attempt:
             self._children[0].progress.lost_the_pattern(now)
         for child in self._children:
             child.read_notes(now)
-        self._change(notice=one_line(self._pattern.problem))
+        self._change(notice=one_line(self._pattern.problem), resume=self._children[0].resume)
         # Once all have ended, the report waits a moment for the last of their output.
         if not self._have_all_ended():
             self._change(failure=self._first_failure())
@@ -127,12 +129,7 @@ class Attempt:
             self._on_change()
 
     async def run(self) -> None:
-        variables = attempt_variables(self.number, self._order.coordinator)
-        variables[meeting.VARIABLE] = str(meeting.seconds_within(self._order.start_seconds))
-        copies = [
-            prepare(self._setup, self._command, os.environ, variables, index)
-            for index in range(self._setup.processes)
-        ]
+        copies = [self._prepare(self._order, index) for index in range(self._setup.processes)]
         if problem := altered_identity(self._setup, copies[0][1]):
             self._fail_to_start(wire.Failure(wire.CANNOT_RUN, time.time(), 1, one_line(problem)))
         elif await self._names_resolve(copies[0][1]) and await self._mark_the_log():
@@ -143,6 +140,14 @@ class Attempt:
                     await self._watch()
                 await self._finish()
         self._change(state=wire.IDLE)
+
+    def _prepare(self, order: wire.Order, index: int) -> tuple[list[str], dict[str, str]]:
+        variables = attempt_variables(order.attempt, order.coordinator)
+        variables[meeting.VARIABLE] = str(meeting.seconds_within(order.start_seconds))
+        command, env = prepare(self._setup, self._command, os.environ, variables, index)
+        for kept in self._kept:
+            env.update(kept.variables(order, index, env))
+        return command, env
 
     async def _names_resolve(self, env: dict[str, str]) -> bool:
         def tell(problem: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from dataclasses import replace
 from spmd_supervisor.command import failures, journal, processes
 from spmd_supervisor.command.pipes import HeldPipes
 from spmd_supervisor.command.progress import Progress
+from spmd_supervisor.joining import memory
 from spmd_supervisor.protocol import notes, wire
 
 _NOTE_BYTES = 256 * 1024
@@ -25,11 +27,12 @@ class Child:
         self.folder = folder
         self.progress = Progress(time.monotonic())
         self.failure: wire.Failure | None = None
+        self.resume: wire.Resume | None = None
         self.succeeded = False
         # What it does after our SIGTERM is neither success nor failure.
         self.asked_to_end = False
         self.killed = False
-        self._oom_kills = processes.oom_kills()
+        self._oom_kills = memory.oom_kills()
         log = [os.fstat(stream).st_ino for stream in (stdout, stderr)]
         self._streams, self._pipes = (stdout, stderr), HeldPipes(log)
         for_the_hook = {
@@ -63,6 +66,9 @@ class Child:
         note = notes.read(self.folder, notes.PROGRESS, 256)
         if note and note == notes.read(self.folder, notes.PROGRESS, 256):
             self.progress.saw_note(note, now)
+        if self.resume is None and (note := notes.read(self.folder, notes.RESUMED, _NOTE_BYTES)):
+            with contextlib.suppress(wire.WireError):
+                self.resume = wire.decode(wire.Resume, note)
         if self.failure is None and not self.asked_to_end and not self.succeeded:
             self.failure = self._noted(notes.FAILURE)
 
@@ -72,7 +78,7 @@ class Child:
         self._pipes.pass_on()
         if self.failure is not None or self.asked_to_end:
             return
-        out_of_memory = processes.oom_kills() > self._oom_kills
+        out_of_memory = memory.oom_kills() > self._oom_kills
         if returned == 0 and notes.exists(self.folder, notes.INTERRUPTED):
             self.failure = failures.interrupted(time.time())
         elif returned == 0:

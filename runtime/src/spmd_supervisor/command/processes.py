@@ -79,21 +79,3 @@ def reap() -> Iterator[tuple[int, int]]:
             if not pid:
                 return
             yield pid, os.waitstatus_to_exitcode(status)
-
-
-def oom_kills() -> int:
-    """How many processes of this cgroup the kernel has killed for memory."""
-    counters = []
-    with contextlib.suppress(OSError), open("/proc/self/cgroup") as groups:
-        for line in groups:
-            _, controllers, own = line.strip().split(":", 2)
-            # A container sees its own cgroup at the mount point, whatever its path.
-            for path in (own, ""):
-                if "memory" in controllers.split(","):
-                    counters.append(f"/sys/fs/cgroup/memory{path}/memory.oom_control")
-                elif not controllers:
-                    counters.append(f"/sys/fs/cgroup{path}/memory.events")
-    for counter in counters:
-        with contextlib.suppress(OSError), open(counter) as file:
-            return next((int(line.split()[1]) for line in file if line.startswith("oom_kill ")), 0)
-    return 0

@@ -24,6 +24,8 @@ STACKS_SIGNAL = signal.SIGURG
 PROGRESS = "progress"
 # Made by `spmd`, empty, before it exits 0 on a SIGTERM that any host's process has had.
 INTERRUPTED = "interrupted"
+# Written by `spmd` when a Checkpointer has restored: the fields of a `wire.Resume`, as JSON.
+RESUMED = "resumed"
 # One for each main Python process. That it exists says the process answers STACKS_SIGNAL.
 STACKS_SUFFIX = ".stacks"
 # The last uncaught exception of a main process. It explains a failure, should one follow.

@@ -55,6 +55,13 @@ EXCEPTION, EXIT_CODE, SIGNAL, OOM_KILLED, CANNOT_RUN, INTERRUPTED = FAILURE_REAS
     "CannotRun",
     "Interrupted",
 )
+# Where a Checkpointer found the state. NOTHING means that it gave back the initial one.
+NOTHING, CHECKPOINT, SNAPSHOT, PEER_SNAPSHOT = ORIGINS = (
+    "Nothing",
+    "Checkpoint",
+    "Snapshot",
+    "PeerSnapshot",
+)
 
 _Message = TypeVar("_Message")
 _Check = Callable[[Any], Any]
@@ -144,6 +151,10 @@ class Order:
     grace_seconds: float = _checked(_seconds, default=0)
     # The allowance for start-up, within which hosts wait for each other. Zero says nothing.
     start_seconds: float = _checked(_seconds, default=0)
+    # Whether to keep a process ready for the next attempt.
+    standby: bool = _checked(_flag, default=False)
+    # The last attempt failed without progress, so a snapshot may hold what made it fail.
+    distrust_snapshots: bool = _checked(_flag, default=False)
 
 
 @dataclass(frozen=True)
@@ -155,6 +166,15 @@ class Failure:
     detail: str = _checked(_text(MAX_DETAIL), default="")
     # It says only that another host has gone. None until that has been judged.
     about_a_peer: bool | None = _checked(_optional(_flag), default=None)
+
+
+@dataclass(frozen=True)
+class Resume:
+    origin: str = _checked(_one_of(*ORIGINS))
+    # The first step that this attempt trains.
+    step: int = _checked(_whole(0, MAX_STEP))
+    # Why a newer snapshot was not used, if one might have been.
+    note: str = _checked(_text(MAX_LINE), default="")
 
 
 @dataclass(frozen=True)
@@ -181,6 +201,11 @@ class Report:
     input_wait: float = _checked(_number(0, 1), default=0)
     stacks_request: int = _checked(_whole(0, MAX_STEP), default=0)
     stacks: str = _checked(_text(MAX_STACKS), default="")
+    # Whether this attempt's processes came from standbys. A standby may yet have to start afresh.
+    warm: bool = _checked(_flag, default=False)
+    # Why not, if the order asked for standbys and this is not the job's first attempt.
+    why_cold: str = _checked(_text(MAX_LINE), default="")
+    resume: Resume | None = _checked(_optional(lambda fields: _build(Resume, fields)), default=None)
 
 
 def encode(message: Any) -> bytes:
