@@ -19,6 +19,7 @@ from spmd_supervisor.command.attempt import Attempt
 from spmd_supervisor.command.kept_programs import KeptPrograms
 from spmd_supervisor.command.kept_snapshots import KeptSnapshots
 from spmd_supervisor.command.output import Output
+from spmd_supervisor.command.standby.keeping import Standbys
 from spmd_supervisor.protocol import wire
 from spmd_supervisor.protocol.server import Server
 from spmd_supervisor.protocol.setup import POD_UID_VARIABLE, SECRET_VARIABLE, Setup
@@ -34,6 +35,7 @@ class Supervisor:
         self._server = Server(credentials, self._obey, self._report)
         self._output = Output(setup.processes, to_container_log=not setup.local)
         self._kept = (KeptSnapshots(setup), KeptPrograms(setup))
+        self._standbys = Standbys(setup, self._output.streams)
         self._attempt: Attempt | None = None
         self._newest = wire.NO_ATTEMPT
         self._next: wire.Order | None = None
@@ -57,10 +59,12 @@ class Supervisor:
                     self._command,
                     self._output,
                     self._kept,
+                    self._standbys,
                     self._server.announce,
                 )
                 self._server.announce()
                 await self._attempt.run()
+        await self._standbys.close()
         for kept in self._kept:
             kept.close()
         # A container's log is always read. A terminal's pager may take as long as it likes.

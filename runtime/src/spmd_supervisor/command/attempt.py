@@ -7,19 +7,20 @@ import contextlib
 import math
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from spmd_supervisor.command import failures, processes
-from spmd_supervisor.command.child import Child
-from spmd_supervisor.command.environment import altered_identity, prepare
+from spmd_supervisor.command.child import Child, attempt_folder, spawn
+from spmd_supervisor.command.environment import Copy, altered_identity, prepare
 from spmd_supervisor.command.kept import Kept
 from spmd_supervisor.command.names import await_names, neighbours
 from spmd_supervisor.command.output import Output
 from spmd_supervisor.command.pattern import StepPattern
 from spmd_supervisor.command.stacks import collect_stacks
+from spmd_supervisor.command.standby.crew import Crew
+from spmd_supervisor.command.standby.keeping import Standbys
 from spmd_supervisor.joining import meeting
 from spmd_supervisor.protocol import notes, wire
 from spmd_supervisor.protocol.setup import Setup, attempt_variables
@@ -40,11 +41,13 @@ class Attempt:
         command: Sequence[str],
         output: Output,
         kept: Sequence[Kept],
+        standbys: Standbys,
         on_change: Callable[[], None],
     ) -> None:
         self.number = order.attempt
         self._order, self._setup, self._command = order, setup, command
         self._output, self._kept, self._on_change = output, kept, on_change
+        self._standbys = standbys
         self._report = wire.Report(order.attempt, wire.RESOLVING)
         self._pattern = StepPattern(order.step_pattern)
         self._children: list[Child] = []
@@ -84,7 +87,7 @@ class Attempt:
         if self._report.state == wire.RUNNING:
             self.look()  # What happened before the stop still counts.
             if grace_seconds > 0 and not self._have_all_ended():
-                alive = processes.of_command(processes.parents())
+                alive = processes.of_command(self._processes())
                 for child in self._children:
                     child.expect_to_end(alive)
                 self._asked_to_end = self.forward(signal.SIGTERM)
@@ -98,7 +101,7 @@ class Attempt:
     def forward(self, number: int) -> set[int]:
         """Signal the command, and through any wrapper its main Python processes, but not their
         helpers: a loader's worker that dies first would keep its parent from saving."""
-        table = processes.parents()
+        table = self._processes()
         mains = {pid for child in self._children for pid in notes.main_pids(child.folder)}
         targets = processes.descendants(os.getpid(), table, leaves=mains)
         targets |= mains & processes.of_command(table)
@@ -108,7 +111,11 @@ class Attempt:
     def look(self) -> None:
         """Take in what the command has done since the last look."""
         children = {child.pid: child for child in self._children if child.returned is None}
-        for pid, returned in processes.reap():
+        ended = dict(processes.reap())
+        if self._standbys.was_killed_for_memory(ended):
+            for child in self._children:
+                child.excuse_a_kill()
+        for pid, returned in ended.items():
             if pid in children:
                 children[pid].ended(returned)
             self._wake.set()
@@ -122,6 +129,8 @@ class Attempt:
         for child in self._children:
             child.read_notes(now)
         self._change(notice=one_line(self._pattern.problem), resume=self._children[0].resume)
+        if self._report.warm and (why := self._standbys.turned_cold(self._folders())):
+            self._change(warm=False, why_cold=one_line(why))
         # Once all have ended, the report waits a moment for the last of their output.
         if not self._have_all_ended():
             self._change(failure=self._first_failure())
@@ -129,25 +138,30 @@ class Attempt:
             self._on_change()
 
     async def run(self) -> None:
-        copies = [self._prepare(self._order, index) for index in range(self._setup.processes)]
+        copies = self._copies(self._order)
         if problem := altered_identity(self._setup, copies[0][1]):
             self._fail_to_start(wire.Failure(wire.CANNOT_RUN, time.time(), 1, one_line(problem)))
         elif await self._names_resolve(copies[0][1]) and await self._mark_the_log():
-            # In a pod, in the volume that holds the supervisor: the image may be read-only.
-            parent = None if self._setup.local else notes.VOLUME
-            with tempfile.TemporaryDirectory(prefix=notes.ATTEMPT_PREFIX, dir=parent) as folder:
-                if self._start(copies, folder):
+            self._tend_standbys()
+            ready, why_cold = self._standbys.take(copies)
+            with ready.folder if ready else attempt_folder(self._setup) as folder:
+                if self.number > 0 and self._order.standby:
+                    self._report = replace(self._report, why_cold=one_line(why_cold))
+                if self._start(copies, folder, ready):
                     await self._watch()
                 await self._finish()
         self._change(state=wire.IDLE)
 
-    def _prepare(self, order: wire.Order, index: int) -> tuple[list[str], dict[str, str]]:
+    def _copies(self, order: wire.Order) -> list[Copy]:
         variables = attempt_variables(order.attempt, order.coordinator)
         variables[meeting.VARIABLE] = str(meeting.seconds_within(order.start_seconds))
-        command, env = prepare(self._setup, self._command, os.environ, variables, index)
-        for kept in self._kept:
-            env.update(kept.variables(order, index, env))
-        return command, env
+        copies = []
+        for index in range(self._setup.processes):
+            command, env = prepare(self._setup, self._command, os.environ, variables, index)
+            for kept in self._kept:
+                env.update(kept.variables(order, index, env))
+            copies.append((command, env))
+        return copies
 
     async def _names_resolve(self, env: dict[str, str]) -> bool:
         def tell(problem: str) -> None:
@@ -166,16 +180,18 @@ class Attempt:
             await self._output.drain(_DRAIN_SECONDS)
         return not self._stopped
 
-    def _start(self, copies: list[tuple[list[str], dict[str, str]]], folder: str) -> bool:
+    def _start(self, copies: list[Copy], folder: str, ready: Crew | None) -> bool:
         self._output.forget()
         for index, (command, env) in enumerate(copies):
+            own, streams = f"{folder}/{index}", self._output.streams[index]
             try:
-                streams = self._output.streams[index]
-                self._children.append(Child(command, env, f"{folder}/{index}", *streams))
+                os.makedirs(own, exist_ok=True)
+                process = ready.release(index) if ready else spawn(command, env, own, streams)
             except (OSError, ValueError) as error:
                 self._fail_to_start(failures.cannot_run(command[0], error, time.time()))
                 return False
-        self._change(state=wire.RUNNING, notice="")
+            self._children.append(Child(process, own, streams))
+        self._change(state=wire.RUNNING, notice="", warm=ready is not None)
         return True
 
     def _fail_to_start(self, failure: wire.Failure) -> None:
@@ -190,6 +206,23 @@ class Attempt:
             timer.cancel()
             self._wake.clear()
             self.look()
+            self._tend_standbys()
+
+    def _tend_standbys(self) -> None:
+        if not self._order.standby:
+            self._standbys.dismiss("the job had no standbys")
+        elif self._report.state == wire.RUNNING and self._report.failure is None:
+            following = replace(self._order, attempt=self.number + 1)
+            self._standbys.tend(
+                self._folders(), self.report.advanced, lambda: self._copies(following)
+            )
+
+    def _folders(self) -> list[str]:
+        return [child.folder for child in self._children]
+
+    def _processes(self) -> dict[int, int]:
+        """Each one's parent, but for the standbys."""
+        return self._standbys.left_out_of(processes.parents())
 
     def _have_all_ended(self) -> bool:
         return all(child.returned is not None for child in self._children)
@@ -198,13 +231,13 @@ class Attempt:
         if not self._have_all_ended():
             return False
         # A shell dies of SIGTERM at once, while the script that it started is still saving.
-        return not (self._asked_to_end and self._asked_to_end & processes.parents().keys())
+        return not (self._asked_to_end and self._asked_to_end & self._processes().keys())
 
     async def _finish(self) -> None:
         self._report = replace(self._report, state=wire.STOPPING)
         for child in self._children:
             child.killed = True
-        while left := processes.of_command(processes.parents()):
+        while left := processes.of_command(self._processes()):
             processes.send(left, signal.SIGKILL)
             await asyncio.sleep(0.01)
             self.look()
@@ -228,8 +261,7 @@ class Attempt:
     async def _answer(self, request: int) -> None:
         stacks = ""
         if request and self._report.state == wire.RUNNING:
-            folders = [child.folder for child in self._children]
-            stacks = await collect_stacks(folders, processes.of_command(processes.parents()))
+            stacks = await collect_stacks(self._folders(), processes.of_command(self._processes()))
         self._change(stacks_request=request, stacks=stacks)
 
     def _change(self, **fields: object) -> None:

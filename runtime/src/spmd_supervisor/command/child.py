@@ -6,7 +6,9 @@ import contextlib
 import os
 import signal
 import subprocess
+import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from spmd_supervisor.command import failures, journal, processes
@@ -14,17 +16,46 @@ from spmd_supervisor.command.pipes import HeldPipes
 from spmd_supervisor.command.progress import Progress
 from spmd_supervisor.joining import memory
 from spmd_supervisor.protocol import notes, wire
+from spmd_supervisor.protocol.setup import Setup
 
 _NOTE_BYTES = 256 * 1024
+# Standard output and error.
+Streams = tuple[int, int]
+
+
+def attempt_folder(setup: Setup) -> tempfile.TemporaryDirectory[str]:
+    """In a pod it is in the volume that holds the supervisor, since the image may be read-only."""
+    parent = None if setup.local else notes.VOLUME
+    return tempfile.TemporaryDirectory(prefix=notes.ATTEMPT_PREFIX, dir=parent)
+
+
+def spawn(
+    command: list[str], env: dict[str, str], folder: str, streams: Streams, kept: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
+    """`folder` is for its notes. Raises OSError or ValueError if the command cannot be run."""
+    for_the_hook = {
+        notes.FOLDER_VARIABLE: folder,
+        notes.READER_VARIABLE: str(os.getpid()),
+        notes.LOG_VARIABLE: " ".join(map(str, _inodes(streams))),
+    }
+    return subprocess.Popen(
+        command,
+        env={**env, **for_the_hook},
+        stdin=subprocess.DEVNULL,
+        stdout=streams[0],
+        stderr=streams[1],
+        pass_fds=kept,
+        preexec_fn=os.setpgrp,
+    )
+
+
+def _inodes(streams: Streams) -> list[int]:
+    return [os.fstat(stream).st_ino for stream in streams]
 
 
 class Child:
-    def __init__(
-        self, command: list[str], env: dict[str, str], folder: str, stdout: int, stderr: int
-    ) -> None:
-        """Raises OSError or ValueError if the command cannot be run."""
-        os.mkdir(folder)
-        self.folder = folder
+    def __init__(self, process: subprocess.Popen[bytes], folder: str, streams: Streams) -> None:
+        self._process, self.pid, self.folder = process, process.pid, folder
         self.progress = Progress(time.monotonic())
         self.failure: wire.Failure | None = None
         self.resume: wire.Resume | None = None
@@ -33,27 +64,16 @@ class Child:
         self.asked_to_end = False
         self.killed = False
         self._oom_kills = memory.oom_kills()
-        log = [os.fstat(stream).st_ino for stream in (stdout, stderr)]
-        self._streams, self._pipes = (stdout, stderr), HeldPipes(log)
-        for_the_hook = {
-            notes.FOLDER_VARIABLE: folder,
-            notes.READER_VARIABLE: str(os.getpid()),
-            notes.LOG_VARIABLE: " ".join(map(str, log)),
-        }
-        self._process = subprocess.Popen(
-            command,
-            env={**env, **for_the_hook},
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
-            preexec_fn=os.setpgrp,
-        )
-        self.pid = self._process.pid
+        self._streams, self._pipes = streams, HeldPipes(_inodes(streams))
 
     @property
     def returned(self) -> int | None:
         """The exit code, or minus the signal, once it has ended."""
         return self._process.returncode
+
+    def excuse_a_kill(self) -> None:
+        """The kernel has killed a standby for memory, which says nothing about this process."""
+        self._oom_kills += 1
 
     def expect_to_end(self, alive: set[int]) -> None:
         """It is about to be sent SIGTERM."""

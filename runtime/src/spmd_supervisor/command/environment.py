@@ -20,6 +20,8 @@ _COPIES = {
 }
 _SUSPECT = "an admission webhook or a device plugin has changed it"
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+# A command and its environment.
+Copy = tuple[list[str], dict[str, str]]
 
 
 def expand(text: str, known: Mapping[str, str]) -> str:
@@ -33,7 +35,7 @@ def prepare(
     inherited: Mapping[str, str],
     of_attempt: Mapping[str, str],
     index: int = 0,
-) -> tuple[list[str], dict[str, str]]:
+) -> Copy:
     """The command and environment of the host's process `index`."""
     env = {k: v for k, v in inherited.items() if k not in (SECRET_VARIABLE, POD_UID_VARIABLE)}
     visible = env if setup.env_from else setup.injected

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 
 from spmd_supervisor.command import journal, processes, waits
-from spmd_supervisor.protocol import notes, wire
+from spmd_supervisor.protocol import notes, standby, wire
 
 NOTHING_RUNS = 3
 _PATIENCE_SECONDS = 3.0
@@ -21,6 +21,7 @@ _SETTLE_SECONDS = 0.1
 def print_stacks() -> int:
     """For `spmdjob stacks`, which runs this in the pod, beside the supervisor."""
     folders = glob.glob(os.path.join(notes.VOLUME, f"{notes.ATTEMPT_PREFIX}*", "*"))
+    folders = [folder for folder in folders if not standby.is_waiting(folder)]
     if not folders:
         return NOTHING_RUNS
     stacks = asyncio.run(collect_stacks(folders, set(processes.parents())))

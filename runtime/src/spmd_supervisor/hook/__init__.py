@@ -9,30 +9,42 @@ Imports here are relative, since `sitecustomize` loads the package under another
 from __future__ import annotations
 
 import os
+import sys
 
 from ..joining import trainers
 from ..protocol import notes
+from ..protocol import standby as agreed
 from . import imports, reads, rendezvous, torch_start
+from .standby import libraries, record
 from .witness import Witness
 
 _OUTERMOST_VARIABLE = "SPMD_OUTERMOST_PID"
-_FRAMEWORKS = ("jax", "torch", "torch_xla")
 
 
 def install() -> None:
+    at_start = frozenset(sys.modules)
+    pipe = os.environ.pop(agreed.VARIABLE, None)
     folder = os.environ.get(notes.FOLDER_VARIABLE)
-    if not folder or not os.path.isdir(folder):
+    if pipe is None and not (folder and os.path.isdir(folder)):
         return
+    assert folder is not None
     witness = Witness(folder)
-    if os.environ.setdefault(_OUTERMOST_VARIABLE, str(os.getpid())) == str(os.getpid()):
+    is_outermost = os.environ.setdefault(_OUTERMOST_VARIABLE, str(os.getpid())) == str(os.getpid())
+    if is_outermost:
         witness.started()
     imports.offer_runtime()
     trainers.listen(witness.trains)
     imports.after_import(
         {
-            **dict.fromkeys(_FRAMEWORKS, lambda module: witness.loaded()),
+            **dict.fromkeys(libraries.FRAMEWORKS, lambda module: witness.loaded()),
             "jax.distributed": lambda module: rendezvous.wrap(module, witness.joined),
             "torch_xla.runtime": lambda module: torch_start.watch(module, witness.trains),
             "spmd.rows.source": lambda module: reads.watch(module, folder, witness.reads),
         }
     )
+    if pipe is not None:
+        from .standby.waiting import Standby
+
+        Standby(folder, int(pipe), at_start, witness.is_training).wait()
+    if is_outermost and sys.platform == "linux":
+        record.start(folder)

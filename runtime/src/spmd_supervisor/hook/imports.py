@@ -12,6 +12,9 @@ from types import ModuleType
 
 from ..protocol import notes
 
+# Given a module's name, the module, and the function that it must call to run the module.
+Run = Callable[[str, ModuleType, "Callable[[ModuleType], None]"], None]
+
 
 class _OurCopy:
     """Finds one package beside the supervisor, and none of whatever else is in that folder."""
@@ -40,12 +43,12 @@ def offer_runtime() -> None:
 
 
 class _ImportWatcher:
-    def __init__(self, acts: Mapping[str, Callable[[ModuleType], None]]) -> None:
-        self._acts = acts
+    def __init__(self, wants: Callable[[str], bool], run: Run) -> None:
+        self._wants, self._run = wants, run
         self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in self._acts or name in self._searching:
+        if not self._wants(name) or name in self._searching:
             return None
         self._searching.add(name)
         try:
@@ -57,16 +60,28 @@ class _ImportWatcher:
         execute = spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
-            execute(module)
             if module.__name__ == name:  # A loader may serve several modules.
-                # A release that is not as we expect must still be importable.
-                with contextlib.suppress(Exception):
-                    self._acts[name](module)
+                self._run(name, module, execute)
+            else:
+                execute(module)
 
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
 
-def after_import(acts: Mapping[str, Callable[[ModuleType], None]]) -> None:
+def around_import(wants: Callable[[str], bool], run: Run) -> _ImportWatcher:
+    """Returns what it has added to `sys.meta_path`."""
+    sys.meta_path.insert(0, watcher := _ImportWatcher(wants, run))
+    return watcher
+
+
+def after_import(acts: Mapping[str, Callable[[ModuleType], None]]) -> _ImportWatcher:
     """By the name of the module that each is to be given."""
-    sys.meta_path.insert(0, _ImportWatcher(acts))
+
+    def run(name: str, module: ModuleType, execute: Callable[[ModuleType], None]) -> None:
+        execute(module)
+        # A release that is not as we expect must still be importable.
+        with contextlib.suppress(Exception):
+            acts[name](module)
+
+    return around_import(acts.__contains__, run)

@@ -58,6 +58,9 @@ class Witness:
         # In case the script replaces sys.excepthook. This runs before JAX's own exit handler.
         atexit.register(self._tell_last_exception)
 
+    def is_training(self) -> bool:
+        return notes.TRAINS in self._recorded
+
     def reads(self) -> None:
         """This process reads a Loader's examples, so a stall may lie in it."""
         if self._pid != os.getpid():

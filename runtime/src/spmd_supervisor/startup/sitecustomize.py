@@ -34,8 +34,11 @@ def _run_hidden_sitecustomize() -> None:
         _load(spec)
 
 
+_IS_A_STANDBY = "SPMD_STANDBY_FD" in os.environ
 try:
     _install_hook()
 except Exception as error:
+    if _IS_A_STANDBY:  # Only the hook holds it back from running the script.
+        os._exit(1)
     sys.stderr.write("spmdjob: the start-up hook is off in this process: " + repr(error) + "\n")
 _run_hidden_sitecustomize()

@@ -1,0 +1,1 @@
+"""The supervisor's side of a standby: whether there can be one, and its processes."""

@@ -1,0 +1,127 @@
+"""A standby's life, from Python's start until the script may run."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from ...protocol import notes, standby
+from . import differences, libraries, record
+from .guard import Guard, last_setting_line
+from .preload import Preloader
+from .priority import Priority
+from .reveal import Hidden
+from .start import Start
+
+
+class Standby:
+    def __init__(
+        self, folder: str, pipe: int, at_start: frozenset[str], has_joined: Callable[[], bool]
+    ) -> None:
+        """`at_start` names the modules that any process has before its script begins."""
+        self._folder, self._pipe, self._at_start = folder, pipe, at_start
+        self._has_joined = has_joined
+        self._pid, self._start = os.getpid(), Start()
+        self._priority = Priority(pipe)
+        self._plan = record.read(os.path.join(folder, standby.PLAN))
+        self._last_native = next((one for one in reversed(self._plan) if one.native), None)
+        self._preloader = Preloader(self._give_up, self._priority.rest)
+        self._done = 0
+        self._edit = ""
+        self._guard: Guard | None = None
+
+    def wait(self) -> None:
+        """Returns once it is released. Python then goes on to open the script."""
+        try:
+            hidden, installed = self._prepare()
+            last_line = self._last_setting_line(self._last_native) if self._last_native else 0
+        except Exception as error:
+            if not self._plan:
+                raise
+            self._done = 0
+            self._give_up(f"the standby could not be prepared: {error!r}")
+        self._priority.ready()
+        if not os.read(self._pipe, 1):
+            os._exit(0)
+        os.close(self._pipe)
+        self._priority.restore()
+        self._start.let_go_of_output()
+        reason = self._take_release() or self._start.moved() or differences.in_files(installed)
+        if reason := reason or self._shadowed():
+            self._start_cold(reason)
+        if self._last_native:
+            self._edit = differences.in_files(self._last_native.sources)
+        why = self._edit or "a variable may yet be set"
+        self._guard = Guard(hidden, math.inf if self._edit else last_line, why, self._start_afresh)
+
+    def _prepare(self) -> tuple[Hidden, dict[str, tuple[int, ...]]]:
+        variables, path, finders = dict(os.environ), list(sys.path), dict(sys.path_importer_cache)
+        for planned in self._plan:
+            self._preloader.load(planned)
+            self._done += 1
+        installed = differences.installed_files(path)
+        record.apply(record.changes(os.environ, variables))
+        sys.path[:] = path
+        # They remember which files a folder had, or that it did not exist.
+        for entry in sys.path_importer_cache.keys() - finders.keys():
+            del sys.path_importer_cache[entry]
+        self._start.go_back()
+        return Hidden(self._preloader.loaded, self._start_afresh), installed
+
+    def _last_setting_line(self, last: record.Import) -> float:
+        changed = {
+            name for one in self._plan[: self._plan.index(last) + 1] for name in one.variables
+        }
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            if sys.argv[0] == "-c":
+                return last_setting_line(self._start.words[-len(sys.argv)], last.line, changed)
+            if last.script:
+                with open(last.script, "rb") as file:
+                    return last_setting_line(file.read(), last.line, changed)
+        return math.inf if changed else 0
+
+    def _take_release(self) -> str:
+        with open(os.path.join(self._folder, standby.RELEASE), "rb") as file:
+            variables, words = json.load(file)
+        record.apply(variables)
+        self._start.amend(variables, words)
+        if any(place <= -len(sys.argv) for place, _ in words):
+            return "the script or Python's options are not the same in every attempt"
+        for place, word in words:
+            sys.argv[place] = getattr(sys, "orig_argv", sys.argv)[place] = word
+        return ""
+
+    def _shadowed(self) -> str:
+        """The standard modules that are loaded stay in sight, so they are checked only now."""
+        names = set(map(libraries.package_of, sys.modules.keys() - self._at_start))
+        names.update(*(one.sought for one in self._preloader.loaded))
+        path = dict.fromkeys(entry for one in self._plan for entry in one.path)
+        return differences.in_path(names, path)
+
+    def _give_up(self, reason: str) -> NoReturn:
+        """An import cannot be undone, so a new standby makes only those before it."""
+        kept = self._plan[: self._done]
+        if not any(libraries.FRAMEWORKS.intersection(one.native) for one in kept):
+            notes.write(self._folder, standby.COLD, reason)
+        record.write(os.path.join(self._folder, standby.PLAN), kept)
+        self._priority.restore()
+        self._start.again(standby.VARIABLE, str(self._pipe))
+
+    def _start_cold(self, reason: str) -> NoReturn:
+        notes.write(self._folder, standby.COLD, reason)
+        self._start.again(standby.VARIABLE, None)
+
+    def _start_afresh(self, reason: str) -> None:
+        """The script has begun. Once it has joined its job, it must go on."""
+        is_unseen = self._guard is not None and self._guard.is_watching
+        if not (is_unseen or self._edit):
+            notes.write(self._folder, standby.SURPRISE, reason)
+        has_joined = self._has_joined() or libraries.has_devices()
+        if os.getpid() == self._pid and not has_joined:
+            self._start_cold(reason)
+        notes.write(self._folder, standby.COLD, reason)
