@@ -12,7 +12,7 @@ from tests.unit.simulation.scenario import Scenario
 SCHEDULES = 250
 # Each of these must come up in every batch of schedules, or the batch proves too little.
 EVENTS = {"Exception", "Stalled", "Evicted", "PodDeleted", "NodeLost", "Maintenance", "Moved"}
-EVENTS |= {"Queued", "QueueUnavailable", "Suspended", "Straggler"}
+EVENTS |= {"Queued", "QueueUnavailable", "Suspended", "Straggler", "Restarted"}
 
 
 def run(seed, **options):
@@ -30,7 +30,7 @@ def run(seed, **options):
     [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(250, 2000, SCHEDULES))],
 )
 def test_every_job_ends_rightly_and_pays_only_for_what_it_did(first_seed):
-    events, requeued = set(), 0
+    events, requeued, distrusted = set(), 0, 0
     for seed in range(first_seed, first_seed + SCHEDULES):
         scenario = run(seed)
         status = scenario.status
@@ -40,10 +40,27 @@ def test_every_job_ends_rightly_and_pays_only_for_what_it_did(first_seed):
                 assert attempt in scenario.own_mishaps, (seed, failure)
         accounted = sum(getattr(status.time_spent, kind) for kind in Activity)
         assert accounted == pytest.approx(status.completion_time - scenario.began, abs=20), seed
+        check_attempts(scenario, seed)
+        distrusted += any(order.distrust_snapshots for order in scenario.orders.values())
         events |= scenario.events
         requeued += bool(scenario.queue and scenario.queue.evictions)
     assert events >= EVENTS
     assert requeued > 0
+    assert distrusted > 0
+
+
+def check_attempts(scenario, seed):
+    rows = scenario.status.attempts
+    assert rows[-1].resumed_from, seed
+    for row in rows:
+        if row.resumed_from:
+            resume, lost = scenario.resumes[row.attempt]
+            assert (row.resumed_from, row.first_step) == (resume.origin, resume.step), seed
+            # A step goes unheard only with a host that is lost.
+            if row.attempt and not scenario.platform_mishaps and row.steps_lost is not None:
+                assert row.steps_lost == lost, seed
+        if row.start == "Warm":
+            assert scenario.orders[row.attempt].standby, seed
 
 
 def without_display(status):

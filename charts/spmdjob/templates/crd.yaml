@@ -278,6 +278,12 @@ spec:
                     - Recreate
                     type: string
                     default: InPlace
+                  standby:
+                    description: Keep a process ready on each host, with Python started and the framework
+                      imported, so that a restart is quick. None is kept with the mode Recreate, or once
+                      the job has run out of memory.
+                    type: boolean
+                    default: true
                 type: object
                 default: {}
               progress:
@@ -744,6 +750,48 @@ spec:
                   - summary
                   type: object
                 type: array
+              attempts:
+                description: How the last few attempts started, oldest first.
+                items:
+                  description: How an attempt started.
+                  properties:
+                    attempt:
+                      description: Its number.
+                      type: integer
+                    start:
+                      enum:
+                      - Warm
+                      - Cold
+                      type: string
+                      description: Warm if every host started from a standby, or else Cold. Unset until
+                        the hosts have said.
+                    whyCold:
+                      type: string
+                      description: Why it started cold, in one line.
+                    resumedFrom:
+                      enum:
+                      - Nothing
+                      - Checkpoint
+                      - Snapshot
+                      - PeerSnapshot
+                      type: string
+                      description: 'Where spmd''s Checkpointer found the state: Snapshot, PeerSnapshot
+                        if some host needed a peer''s copy, Checkpoint, or Nothing. Unset if no Checkpointer
+                        has restored.'
+                    firstStep:
+                      type: integer
+                      description: The step at which it resumed.
+                    stepsLost:
+                      type: integer
+                      description: Steps that had been trained when the attempt before it ended, and that
+                        it must train again. The step that was under way is not counted.
+                    note:
+                      type: string
+                      description: Why a newer snapshot was not used.
+                  required:
+                  - attempt
+                  type: object
+                type: array
               conditions:
                 description: For `kubectl wait` and other tools.
                 items:
@@ -864,6 +912,21 @@ spec:
                     description: Failed attempts in a row that did not pass the highest step. They set
                       the back-off.
                     type: integer
+                  stepReached:
+                    type: integer
+                    description: The step that was under way when the last attempt ended.
+                  suspiciousAttempts:
+                    description: Attempts in a row that resumed from a snapshot and failed without getting
+                      much further.
+                    type: integer
+                  distrustedAfter:
+                    type: integer
+                    description: The attempt whose failure means that the next to restore must not use
+                      a snapshot.
+                  shortOfMemory:
+                    description: Whether a host was ever killed or evicted for its memory. No standby
+                      is kept after that.
+                    type: boolean
                   notBefore:
                     format: date-time
                     type: string

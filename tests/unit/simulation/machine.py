@@ -21,6 +21,7 @@ class Machine:
     hung: bool = False
     # The supervisor has started, which the backend says only later.
     started: bool = False
+    distrusts_snapshots: bool = False
 
     @property
     def busy(self):
@@ -43,7 +44,10 @@ class Machine:
         if order.attempt > self.report.attempt:
             starts = order.action == wire.RUN and not self.report.terminating
             state = wire.RUNNING if starts else wire.IDLE
-            self.report = Report(order.attempt, state, terminating=self.report.terminating)
+            warm = starts and order.standby and self.instance.first_attempt < order.attempt
+            terminating = self.report.terminating
+            self.report = Report(order.attempt, state, terminating=terminating, warm=warm)
+            self.distrusts_snapshots = order.distrust_snapshots
             self.kill_at, self.hung = None, False
             if order.action != wire.EXIT:
                 return starts

@@ -41,6 +41,9 @@ class Scenario:
         self.machines, self.uids, self.in_flight = {}, itertools.count(), []
         self.release_name, self.nodes_unreadable = "0", False
         self.saved_step, self.mishaps_left = 0, chance.randint(0, 6)
+        self.takes_snapshots, self.snapshot_step, self.reached = seed % 2 == 1, None, None
+        # By attempt: its first order, and its resume with the steps that were really lost.
+        self.orders, self.resumes = {}, {}
         self.loops = [Loop(SimulatedBackend(self)) for _ in range(chance.choice([1, 1, 2]))]
         # The attempts in which the workload did wrong, and those in which the platform did.
         self.own_mishaps, self.platform_mishaps = set(), set()
@@ -124,7 +127,8 @@ class Scenario:
             quiet = 0 if whole else self.now - self.moved
             machine.change(running_seconds=waited, quiet_seconds=quiet)
             if whole:
-                step = self.saved_step if report.step is None else report.step + 1
+                machine.change(resume=report.resume or self.restore(machine))
+                step = machine.report.resume.step if report.step is None else report.step + 1
                 machine.change(step=step, source=wire.RUNTIME, advanced=report.step is not None)
             elif attempt in self.own_mishaps | self.platform_mishaps and self.chance.random() < 0.3:
                 lost_a_peer = len(active) < self.job.spec.shape.hosts and report.step is not None
@@ -132,6 +136,7 @@ class Scenario:
                     machine.fail(PEER_ERROR, self.now)
         if whole:
             self.moved, step = self.now, active[0].report.step
+            self.reached, self.snapshot_step = step, step if self.takes_snapshots else None
             if self.always_fails and step == 3:
                 self.own_mishaps.add(attempt)
                 active[-1].fail("ValueError", self.now)
@@ -140,6 +145,13 @@ class Scenario:
                     machine.change(state=wire.IDLE, succeeded=True)
             elif step % 5 == 0:
                 self.saved_step = step
+
+    def restore(self, machine):
+        resume = wire.Resume(wire.CHECKPOINT, self.saved_step)
+        if self.snapshot_step is not None and not machine.distrusts_snapshots:
+            resume = wire.Resume(wire.SNAPSHOT, self.snapshot_step)
+        self.resumes[machine.report.attempt] = resume, (self.reached or 0) - resume.step
+        return resume
 
     def misbehave(self):
         if self.chance.random() < (0.1 if self.nodes_unreadable else 0.02):
@@ -245,6 +257,11 @@ class Scenario:
         assert order.attempt <= self.status.attempt, "no run before its write"
         if order.attempt == self.status.attempt:
             assert order.attempt in self.ordered_to_run, "no run before its write"
+        first = self.orders.setdefault(order.attempt, order)
+        assert order.distrust_snapshots == first.distrust_snapshots, "all hosts restore alike"
+        if order.distrust_snapshots:
+            from_one = {n for n, (one, _) in self.resumes.items() if one.origin == wire.SNAPSHOT}
+            assert from_one & self.own_mishaps, "only the workload's fault is held against one"
         others = {m.report.attempt for m in self.machines.values() if m.busy}
         assert others == {order.attempt}, "one attempt at a time"
         releases = {m.instance.release for m in self.machines.values() if m.busy}

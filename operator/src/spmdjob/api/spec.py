@@ -99,6 +99,9 @@ class Restart(Model):
     """Exit codes that fail the job at once, with no restart."""
     mode: Literal["InPlace", "Recreate"] = "InPlace"
     """InPlace restarts the processes and keeps the pods. Recreate replaces every pod."""
+    standby: StrictBool = True
+    """Keep a process ready on each host, with Python started and the framework imported, so that a
+    restart is quick. None is kept with the mode Recreate, or once the job has run out of memory."""
 
 
 class Progress(Model):

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
+from spmd_supervisor.protocol import wire
 from spmdjob.api.base import Model
 
 
@@ -59,6 +60,18 @@ class Activity(StrEnum):
     REDOING = "redoing"
 
 
+class Start(StrEnum):
+    WARM = "Warm"
+    COLD = "Cold"
+
+
+class Origin(StrEnum):
+    NOTHING = wire.NOTHING
+    CHECKPOINT = wire.CHECKPOINT
+    SNAPSHOT = wire.SNAPSHOT
+    PEER_SNAPSHOT = wire.PEER_SNAPSHOT
+
+
 class Condition(Model):
     """One aspect of the job's state."""
 
@@ -106,6 +119,27 @@ class Failure(Model):
     """Set on an eviction that the job's own use may have caused. It is charged if it repeats."""
 
 
+class Attempt(Model):
+    """How an attempt started."""
+
+    attempt: int
+    """Its number."""
+    start: Start | None = None
+    """Warm if every host started from a standby, or else Cold. Unset until the hosts have said."""
+    why_cold: str | None = None
+    """Why it started cold, in one line."""
+    resumed_from: Origin | None = None
+    """Where spmd's Checkpointer found the state: Snapshot, PeerSnapshot if some host needed a
+    peer's copy, Checkpoint, or Nothing. Unset if no Checkpointer has restored."""
+    first_step: int | None = None
+    """The step at which it resumed."""
+    steps_lost: int | None = None
+    """Steps that had been trained when the attempt before it ended, and that it must train again.
+    The step that was under way is not counted."""
+    note: str | None = None
+    """Why a newer snapshot was not used."""
+
+
 class Stop(Model):
     """The attempt is being stopped."""
 
@@ -137,6 +171,14 @@ class Recovery(Model):
     """Restarts charged since the highest step was reached."""
     fruitless_attempts: int = 0
     """Failed attempts in a row that did not pass the highest step. They set the back-off."""
+    step_reached: int | None = None
+    """The step that was under way when the last attempt ended."""
+    suspicious_attempts: int = 0
+    """Attempts in a row that resumed from a snapshot and failed without getting much further."""
+    distrusted_after: int | None = None
+    """The attempt whose failure means that the next to restore must not use a snapshot."""
+    short_of_memory: bool = False
+    """Whether a host was ever killed or evicted for its memory. No standby is kept after that."""
     not_before: Time | None = None
     """The end of the back-off."""
     wave: int = Field(default=0, alias="round")
@@ -220,6 +262,8 @@ class Status(Model):
     """The share of the time since placement, from 0 to 1, that went to new steps."""
     failures: list[Failure] = []
     """The last few failures, oldest first."""
+    attempts: list[Attempt] = []
+    """How the last few attempts started, oldest first."""
     conditions: list[Condition] = []
     """For `kubectl wait` and other tools."""
     observed_generation: int | None = None

@@ -9,6 +9,7 @@ from spmd_supervisor.protocol.wire import Order
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import Phase, Status
+from spmdjob.decide.attempts import why_no_standby
 from spmdjob.decide.capacity import placement, queueing
 from spmdjob.decide.capacity.holds import hold
 from spmdjob.decide.failures.restarts import backing_off
@@ -59,10 +60,7 @@ def actions_for(job: SPMDJob, status: Status, world: World) -> Actions:
         grace = round(stop.kill_at - stop.since, 1)
         actions = Actions(Order(status.attempt, wire.STOP, grace_seconds=grace), supply=True)
     elif starting.has_started(status):
-        pattern, request = job.spec.progress.step_pattern or "", stacks_request(status)
-        order = Order(status.attempt, wire.RUN, step_pattern=pattern, stacks_request=request)
-        allowance = job.spec.progress.first_step_timeout_seconds
-        actions = Actions(replace(order, start_seconds=allowance), supply=True)
+        actions = Actions(_run_order(job, status), supply=True)
     else:
         actions = _prepare(job, status, world)
     stuck = [host.instance for host in world.hosts.values() if _is_stuck(host, world.now)]
@@ -74,6 +72,18 @@ def actions_for(job: SPMDJob, status: Status, world: World) -> Actions:
     )
     return replace(
         actions, delete=tuple(delete), force_delete=tuple(stuck), queue=with_queue, at_rest=at_rest
+    )
+
+
+def _run_order(job: SPMDJob, status: Status) -> Order:
+    return Order(
+        status.attempt,
+        wire.RUN,
+        step_pattern=job.spec.progress.step_pattern or "",
+        stacks_request=stacks_request(status),
+        start_seconds=job.spec.progress.first_step_timeout_seconds,
+        standby=why_no_standby(job, status) is None,
+        distrust_snapshots=status.recovery.distrusted_after is not None,
     )
 
 

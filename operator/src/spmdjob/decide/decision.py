@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Phase, Status
-from spmdjob.decide import goodput
+from spmdjob.decide import attempts, goodput
 from spmdjob.decide.actions import Actions, actions_for
 from spmdjob.decide.edits import with_error, with_phase_conditions, with_recovery
 from spmdjob.decide.events import Event, events_between
@@ -44,7 +44,7 @@ def decide(job: SPMDJob, world: World) -> Decision:
 
 
 def _advance(job: SPMDJob, status: Status, world: World) -> Status:
-    status = running.note_progress(status, world)
+    status = attempts.note(job, running.note_progress(status, world), world)
     if status.recovery.confirming:
         status = starting.await_confirmation(status, world)
         if status.recovery.confirming:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from spmdjob.api.status import Failure, Phase, Status
+from spmdjob.decide import attempts
 from spmdjob.decide.capacity.holds import QUEUED
 from spmdjob.decide.edits import WARNINGS
 from spmdjob.decide.failures import cause
@@ -11,6 +12,8 @@ from spmdjob.decide.stages import explaining
 from spmdjob.decide.stages.running import COLLECTING
 from spmdjob.decide.stages.starting import has_started
 from spmdjob.decide.stages.stopping import STOPPING
+
+RESTARTED = "Restarted"
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,8 @@ class Event:
 
 
 def events_between(job_name: str, before: Status, after: Status) -> Iterator[Event]:
-    for failure in after.failures:
-        if _identity(failure) not in map(_identity, before.failures):
-            yield Event(failure.reason, cause.describe(failure, job_name), True, failure.message)
+    by_attempt = sorted(_starts_and_failures(job_name, before, after), key=lambda pair: pair[0])
+    yield from (event for _, event in by_attempt)
     for node in after.recovery.avoided_nodes:
         if node not in before.recovery.avoided_nodes:
             message = f"node {node} failed first in two attempts in a row; others are preferred"
@@ -49,6 +51,18 @@ def events_between(job_name: str, before: Status, after: Status) -> Iterator[Eve
             yield Event(after.phase, after.message, warning=after.phase is Phase.FAILED)
     elif after.reason != before.reason and after.reason not in (*explaining.ROUTINE, STOPPING):
         yield Event(after.reason, after.message, warning=after.reason != QUEUED)
+
+
+def _starts_and_failures(
+    job_name: str, before: Status, after: Status
+) -> Iterator[tuple[int, Event]]:
+    for _, row in attempts.newly_known(before, after):
+        if attempts.is_restart(row):
+            yield row.attempt, Event(RESTARTED, f"attempt {row.attempt} {attempts.describe(row)}")
+    for failure in after.failures:
+        if _identity(failure) not in map(_identity, before.failures):
+            message = cause.describe(failure, job_name)
+            yield failure.attempt, Event(failure.reason, message, True, failure.message)
 
 
 def _identity(failure: Failure) -> tuple[int, str]:

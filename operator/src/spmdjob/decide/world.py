@@ -30,6 +30,8 @@ class Evidence:
     exit_code: int | None = None
     # It is put down to the platform, though the workload may have brought it about.
     suspect: bool = False
+    # An eviction from a node that was short of memory.
+    for_memory: bool = False
 
 
 class Obstacle(NamedTuple):

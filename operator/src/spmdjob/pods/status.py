@@ -43,6 +43,7 @@ _NO_MATCH = re.compile(r"node affinity/selector|untolerated taint|no nodes avail
 # When a node runs short, its kubelet names each container that uses more than it requested. That
 # is any container which requested nothing, however little it uses.
 _OVER_REQUEST = re.compile(r"(?:request is|exceeds its request of) (\d+(?:\.\d+)?)")
+_LOW_ON_MEMORY = "low on resource: memory"
 _OVER_LIMIT = re.compile(r"exceed(?:s|ed) [\w ]*limit")
 
 
@@ -176,7 +177,8 @@ def _disruption(condition: Json) -> Evidence | None:
     given = condition.get("reason", "")
     reason, summary = _DISRUPTIONS.get(given, (reasons.EVICTED, f"evicted ({given})"))
     time = parse_time(condition.get("lastTransitionTime"))
-    return Evidence(reason, summary, condition.get("message", ""), time=time)
+    message = condition.get("message", "")
+    return Evidence(reason, summary, message, time=time, for_memory=_LOW_ON_MEMORY in message)
 
 
 def _ending(status: Json, main: Json, *, finished: bool) -> Evidence | None:
@@ -198,6 +200,7 @@ def _ending(status: Json, main: Json, *, finished: bool) -> Evidence | None:
 
 
 def _eviction(seen: Evidence) -> Evidence:
+    seen = replace(seen, for_memory=_LOW_ON_MEMORY in seen.detail)
     requests = [float(number) for number in _OVER_REQUEST.findall(seen.detail)]
     if any(requests) or _OVER_LIMIT.search(seen.detail):
         return replace(seen, kind=_WORKLOAD)

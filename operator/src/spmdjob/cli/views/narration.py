@@ -11,7 +11,7 @@ from spmdjob.api.status import Activity, Phase, Status
 from spmdjob.cli import exits
 from spmdjob.cli.views.words import duration, hardware_words, indented, line, mesh_words
 from spmdjob.decide.capacity.holds import DEADLINE_EXCEEDED
-from spmdjob.decide.events import Event, events_between
+from spmdjob.decide.events import RESTARTED, Event, events_between
 from spmdjob.decide.stages.stopping import STOPPING
 from spmdjob.decide.stages.waiting import INVALID_SPEC, START_TIMEOUT
 
@@ -48,7 +48,7 @@ def local_event_lines(event: Event) -> Text:
         return line(
             "Stopping. The hosts have a moment to save. To end them now, press Ctrl-C (again)."
         )
-    return _event_lines(event) if event.warning else Text()
+    return _event_lines(event) if event.warning or event.reason == RESTARTED else Text()
 
 
 def change_lines(job: SPMDJob, before: Status, after: Status) -> Text:

@@ -10,6 +10,7 @@ from spmdjob.api.shape import HostId
 from spmdjob.api.status import Activity, Phase, Status
 from spmdjob.cli.views.host_map import host_map
 from spmdjob.cli.views.words import PHASE_STYLES, duration, hardware_words, indented, line
+from spmdjob.decide import attempts
 from spmdjob.decide.edits import NO_PROGRESS, OPERATOR_ERROR, WARNINGS
 from spmdjob.decide.failures.cause import describe
 from spmdjob.pods.status import Pod
@@ -43,6 +44,7 @@ def status_page(
         _time_bar(status, now, width),
         host_map(job, pods, width) if pods else Text(),
         _warnings(status),
+        _attempts(status),
         _failures(job.name, status, now, brief=brief),
     ]
     return Text("\n").join(section for section in sections if section)
@@ -108,6 +110,14 @@ def _warnings(status: Status) -> Text:
         message, _, detail = condition.message.partition("\n\n")
         text += line(f"{condition.type}: {message}", "bold yellow") + indented(detail)
     return text
+
+
+def _attempts(status: Status) -> Text:
+    """A job that has started once, from the beginning, has nothing to tell."""
+    if not any(row.attempt or row.first_step for row in status.attempts):
+        return Text()
+    rows = (line(f"  attempt {row.attempt} {attempts.describe(row)}") for row in status.attempts)
+    return line("Attempts", "bold") + Text().join(rows)
 
 
 def _failures(job_name: str, status: Status, now: float, *, brief: bool) -> Text:

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
-from spmdjob.api.status import Activity, Phase, Status
+from spmdjob.api.status import Activity, Origin, Phase, Start, Status
 from spmdjob.api_server import ApiError
 from spmdjob.cluster.monitoring import tally
 from spmdjob.decide.edits import WARNINGS
@@ -47,6 +47,9 @@ _RECOVERY = Histogram(
     "From a failure until the job made steps again.",
     buckets=(1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200),
 )
+_STARTS = _counter("spmdjob_restarted_attempts", "Attempts after the first.", start=list(Start))
+_RESUMES = _counter("spmdjob_resumes", "Restarts that restored a state.", origin=list(Origin))
+_LOST_STEPS = Counter("spmdjob_lost_steps", "Steps that a restart had to train again.")
 _TRAINING = _counter(
     "spmdjob_training_chip_seconds",
     "Chip time that went to new steps.",
@@ -115,6 +118,11 @@ def count_change(before: SPMDJob, after: SPMDJob) -> None:
         _RESTARTS.labels(kind, reason).inc()
     if found.recovery_seconds is not None:
         _RECOVERY.observe(found.recovery_seconds)
+    for start in found.starts:
+        _STARTS.labels(start).inc()
+    for origin in found.origins:
+        _RESUMES.labels(origin).inc()
+    _LOST_STEPS.inc(found.steps_lost)
     if found.ending:
         _ENDINGS.labels(found.ending).inc()
 

@@ -11,7 +11,8 @@ from spmd_supervisor.protocol import wire
 from spmdjob.api.accelerators import CPU, GENERATIONS
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import Shape
-from spmdjob.api.status import Activity, Failure, FailureKind, Phase, Status
+from spmdjob.api.status import Activity, Failure, FailureKind, Origin, Phase, Start, Status
+from spmdjob.decide import attempts
 from spmdjob.decide.edits import WARNINGS
 from spmdjob.decide.failures import reasons
 
@@ -58,6 +59,10 @@ class Tally:
     restarts: tuple[tuple[FailureKind, str], ...]
     recovery_seconds: float | None
     ending: Phase | None
+    # Of attempts after the first, when they become known.
+    starts: tuple[Start, ...]
+    origins: tuple[Origin, ...]
+    steps_lost: int
 
 
 def standing(job: SPMDJob) -> Standing:
@@ -85,12 +90,17 @@ def tally_between(shape: Shape, before: Status, after: Status) -> Tally:
         for activity in (Activity.TRAINING, *LOST)
     }
     restarts = (f for f in after.failures if before.attempt <= f.attempt < after.attempt)
+    known = [pair for pair in attempts.newly_known(before, after) if attempts.is_restart(pair[1])]
+    resumed = [row for was, row in known if not was.resumed_from]
     return Tally(
         _accelerator(shape),
         chip_seconds,
         tuple((f.kind, f.reason if f.reason in REASONS[f.kind] else _OTHER) for f in restarts),
         _recovery_seconds(before, after),
         after.phase if after.phase.final and not before.phase.final else None,
+        tuple(row.start for was, row in known if row.start and not was.start),
+        tuple(row.resumed_from for row in resumed if row.resumed_from),
+        sum(row.steps_lost or 0 for row in resumed),
     )
 
 

@@ -4,7 +4,7 @@ from spmd_supervisor.protocol import wire
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Failure, FailureKind, Status
 from spmdjob.decide.edits import with_recovery
-from spmdjob.decide.failures import cause, reasons
+from spmdjob.decide.failures import cause, reasons, snapshots
 
 # How late word of a preemption may be: about any host, and about one that is already suspect.
 _REFUND_SECONDS, _REFUND_SECONDS_FOR_A_SUSPECT = 15, 90
@@ -41,7 +41,7 @@ def refund(status: Status, notice: Failure) -> Status:
     corrected = notice.model_copy(update={"attempt": last.attempt, "step": last.step})
     explained = status.model_copy(update={"failures": [*earlier, corrected]})
     if last.kind is FailureKind.WORKLOAD and last.reason in _REFUNDABLE:
-        return charge(explained, -1)
+        return snapshots.acquit(charge(explained, -1), last.attempt)
     return explained if same_host and last.reason == reasons.UNRESPONSIVE else status
 
 

@@ -2,9 +2,10 @@
 
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Failure, FailureKind, Phase, Status
+from spmdjob.decide import attempts
 from spmdjob.decide.capacity import placement
 from spmdjob.decide.edits import in_phase, with_recovery
-from spmdjob.decide.failures import budget, cause, reasons
+from spmdjob.decide.failures import budget, cause, reasons, snapshots
 from spmdjob.decide.failures.cause import Rank
 from spmdjob.decide.world import World
 
@@ -42,6 +43,8 @@ def conclude(job: SPMDJob, status: Status, world: World, failure: Failure) -> St
 
 
 def next_attempt(status: Status) -> Status:
+    reached = attempts.step_reached(status)
+    status = with_recovery(snapshots.carried_over(status), step_reached=reached)
     status = status.model_copy(update={"attempt": status.attempt + 1})
     return with_recovery(status, stop=None, advanced=False, waiting_since=None, move=None)
 
@@ -55,7 +58,9 @@ def _plan(
 ) -> Status:
     recovery = status.recovery
     ran = max((r.running_seconds for r in world.reports(status.attempt).values()), default=0)
-    fruitful = recovery.advanced or ran > _LONG_ATTEMPT_SECONDS
+    ran_long = ran > _LONG_ATTEMPT_SECONDS
+    status = snapshots.judge(job, status, failure, ran_long=ran_long)
+    fruitful = recovery.advanced or ran_long
     fruitless = 0 if fruitful else recovery.fruitless_attempts + 1
     backoff = min(2 ** min(fruitless - 2, 10), _MAX_BACKOFF_SECONDS) if fruitless > 1 else 0
 

@@ -5,6 +5,7 @@ for that, but the status does, so that a job's logs can be read once it is Runni
 """
 
 from spmdjob.api.status import Phase, Status
+from spmdjob.decide import attempts
 from spmdjob.decide.edits import in_phase, with_recovery
 from spmdjob.decide.stages.explaining import CONFIRMING, running_message
 from spmdjob.decide.world import World
@@ -14,7 +15,7 @@ _PATIENCE_SECONDS = 10
 
 
 def start(status: Status, world: World) -> Status:
-    status = with_recovery(status, waiting_since=world.now, has_run=True)
+    status = with_recovery(attempts.opened(status), waiting_since=world.now, has_run=True)
     if status.phase is Phase.RESTARTING:
         return _running(status, world)
     status = in_phase(status, Phase.STARTING, CONFIRMING, running_message(status, world))
