@@ -10,6 +10,7 @@ import pytest
 from spmd_supervisor.command import processes
 from spmd_supervisor.protocol import wire
 from tests.jobs import eventually
+from tests.supervisor.conftest import PYTHONS
 from tests.supervisor.standbys import READY, TRAINS, Attempts, named, write
 
 PYTHON = sys.executable
@@ -172,7 +173,10 @@ def library(tmp_path, text):
     return {"PYTHONPATH": str(tmp_path / "site-packages")}
 
 
-def test_what_a_library_says_and_sets_on_import_happens_at_the_scripts_import(attempts, tmp_path):
+@pytest.mark.parametrize("python", PYTHONS.values(), ids=PYTHONS)
+def test_what_a_library_says_and_sets_on_import_happens_at_the_scripts_import(
+    attempts, tmp_path, python
+):
     noisy = """
         import logging, os, warnings
         print("hello")
@@ -182,14 +186,14 @@ def test_what_a_library_says_and_sets_on_import_happens_at_the_scripts_import(at
     """
     script = """
         import logging, os, sys, warnings
-        sys.stderr.write(""), os.dup2(1, 2)
+        os.dup2(1, 2)
         warnings.filterwarnings("ignore", "filtered")
         logging.basicConfig(format="the script's: %(message)s")
         print("before", os.environ.get("BY_LIBRARY"))
         import einops
         logging.warning("after %s", os.environ["BY_LIBRARY"])
     """
-    job = attempts(script, env=library(tmp_path, noisy))
+    job = attempts(script, [python, "train.py"], python=python, env=library(tmp_path, noisy))
     job.standbys()
     cold = job.output
     assert cold.count("hello") == 1
@@ -213,6 +217,17 @@ def test_a_file_that_would_change_an_import_makes_the_start_cold(attempts, tmp_p
     assert job.output.count("the new file") == 1
     assert not report.warm
     assert why in report.why_cold
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("os.putenv('OMP_NUM_THREADS', '1')", "train.py calls putenv()"),
+        ("sys.stderr = sys.stdout", "replaces sys.stdout or sys.stderr before it imports numpy"),
+    ],
+)
+def test_so_does_a_setting_that_a_standby_cannot_copy(attempts, line, why):
+    assert why in attempts(f"import os, sys\n{line}\nimport numpy").restart().why_cold
 
 
 def test_a_working_folder_that_has_been_replaced_is_entered_afresh(attempts, tmp_path):

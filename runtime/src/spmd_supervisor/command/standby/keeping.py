@@ -53,7 +53,9 @@ class Standbys:
             return
         # Until the step advances, the script may have more to import.
         self._is_settled = advanced
-        if self._crew is None or (advanced and self._crew.plans != plans):
+        if not all(plans):
+            self.dismiss(_NO_LIBRARY)
+        elif self._crew is None or (advanced and self._crew.plans != plans):
             self._start(following(), plans)
 
     def take(self, copies: list[Copy]) -> tuple[Crew | None, str]:
@@ -106,8 +108,6 @@ class Standbys:
     def _start(self, copies: list[Copy], plans: list[bytes]) -> None:
         if obstacle := _obstacle(*copies[0]):
             self._stop(obstacle)
-        elif not all(plans):
-            self.dismiss(_NO_LIBRARY)
         elif shortage := room.shortage(memory.room(), to_start=self._crew is None):
             self._stop(shortage)
         else:

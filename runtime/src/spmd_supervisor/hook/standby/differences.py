@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import importlib.machinery
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
 
 from ...protocol import standby
 from . import libraries, record
 from .preload import Loaded
+
+_PUTS = re.compile(rb"\b(putenv|unsetenv)\(")
 
 
 def in_variables(one: Loaded, now: Mapping[str, str], package: str | None = None) -> str:
@@ -48,3 +51,12 @@ def installed_files(path: Iterable[str]) -> dict[str, tuple[int, ...]]:
 def in_files(stamps: Mapping[str, tuple[int, ...]]) -> str:
     file = next((file for file, stamp in stamps.items() if libraries.stamp(file) != stamp), "")
     return file and f"{file} has changed"
+
+
+def in_hidden_variables(sources: Iterable[str]) -> str:
+    """`os.putenv` changes what native code reads, and leaves `os.environ` as it was."""
+    for source in sources:
+        with contextlib.suppress(OSError), open(source, "rb") as file:
+            if _PUTS.search(file.read()):
+                return f"{source} calls putenv() or unsetenv(); use os.environ instead"
+    return ""

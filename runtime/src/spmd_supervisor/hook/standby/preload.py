@@ -27,7 +27,7 @@ class Loaded:
         self.reads: dict[str, dict[str, str | None]] = {}
         # The top-level names that it looked for, whether or not it found them.
         self.sought: set[str] = set()
-        # Without the standard library's, which stay in plain sight.
+        # Those that will be hidden.
         self.modules: dict[str, Any] = {}
         self.traces = Traces()
 
@@ -59,7 +59,7 @@ class Preloader:
         if _signal_handlers() != handlers:
             self._give_up(f"importing {one.name} sets a signal handler")
         new = {name: module for name, module in list(sys.modules.items()) if name not in before}
-        one.modules = {name: module for name, module in new.items() if not _is_standard(name)}
+        one.modules = {name: module for name, module in new.items() if not _stays_in_sight(name)}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """It finds nothing, but sees each module before that runs."""
@@ -122,11 +122,12 @@ class Preloader:
         self._give_up(f"importing {self.loaded[-1].name} asks for a device")
 
 
-def _is_standard(name: str) -> bool:
+def _stays_in_sight(name: str) -> bool:
+    """The standard library, its other name for the script, and the hook."""
     package = libraries.package_of(name)
     file = libraries.file_of(sys.modules.get(package))
-    is_an_alias = package == "__mp_main__"
-    return is_an_alias or package in sys.builtin_module_names or libraries.is_standard(file)
+    is_ours = package in ("__mp_main__", libraries.package_of(__name__))
+    return is_ours or package in sys.builtin_module_names or libraries.is_standard(file)
 
 
 def _signal_handlers() -> list[object]:

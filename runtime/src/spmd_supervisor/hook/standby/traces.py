@@ -6,11 +6,13 @@ import contextlib
 import logging
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from ...joining.uncaught import flush_output
+from ...protocol import notes
 from . import record
 
 _STREAMS = (1, 2)
@@ -18,6 +20,7 @@ _STREAMS = (1, 2)
 
 class Traces:
     def __init__(self) -> None:
+        self._folder = os.environ[notes.FOLDER_VARIABLE]
         self.variables: dict[str, str | None] = {}
         self.path: list[str] = []
         self._output: dict[int, bytes] = {}
@@ -80,7 +83,7 @@ class Traces:
     def _holding_output(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for stream in _STREAMS:
-                held = stack.enter_context(open(os.memfd_create("output"), "rb"))
+                held = stack.enter_context(tempfile.TemporaryFile(dir=self._folder))
                 stack.callback(self._put_back, stream, os.dup(stream), held)
                 os.dup2(held.fileno(), stream)
             yield

@@ -51,11 +51,16 @@ class Standby:
         os.close(self._pipe)
         self._priority.restore()
         self._start.let_go_of_output()
-        reason = self._take_release() or self._start.moved() or differences.in_files(installed)
-        if reason := reason or self._shadowed():
+        sources = self._last_native.sources if self._last_native else {}
+        if reason := (
+            self._take_release()
+            or self._start.moved()
+            or differences.in_files(installed)
+            or differences.in_hidden_variables(sources)
+            or self._shadowed()
+        ):
             self._start_cold(reason)
-        if self._last_native:
-            self._edit = differences.in_files(self._last_native.sources)
+        self._edit = differences.in_files(sources)
         why = self._edit or "a variable may yet be set"
         self._guard = Guard(hidden, math.inf if self._edit else last_line, why, self._start_afresh)
 
