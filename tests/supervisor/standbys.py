@@ -10,9 +10,8 @@ from tests.jobs import eventually
 
 # The script's end. It shows steps, and waits to be stopped.
 TRAINS = """
-import time
-print("step 0")
-print("step 1")
+import os, time
+os.write(1, b"step 0\\nstep 1\\n")
 time.sleep(600)
 """
 READY = "spmd-standby"
@@ -35,15 +34,17 @@ def named(root, name):
 
 
 class Attempts:
-    def __init__(self, host):
-        self.host, self.number = host, -1
+    def __init__(self, supervise, folder, command, **options):
+        with (folder / "output").open("wb") as output:
+            self.host = supervise(command, stdout=output, **options)
+        self.number = -1
 
     def start(self, standby=True):
         """Returns once the script has shown its steps."""
         if self.number >= 0:
             self.stop()
         self.number += 1
-        self._begun = len(self.host.log())
+        self._begun = list(map(len, self._streams()))
         order = wire.Order(
             self.number,
             wire.RUN,
@@ -53,7 +54,7 @@ class Attempts:
         )
         self.host.operator.send(order)
         self.report = self.host.report(lambda r: r.advanced or r.failure, attempt=self.number)
-        eventually(lambda: self.report.failure or "step 1" in self.output, explain=self.host.log)
+        eventually(lambda: self.report.failure or "step 1\n" in self.output, explain=self.host.log)
         return self.report
 
     def stop(self):
@@ -75,10 +76,28 @@ class Attempts:
 
     @property
     def output(self):
-        return self.host.log()[self._begun :]
+        """This attempt's output, and then its errors."""
+        pairs = zip(self._streams(), self._begun, strict=True)
+        return "".join(text[begun:] for text, begun in pairs)
+
+    def _streams(self):
+        return (self.host.folder / "output").read_text(), self.host.log()
 
     def seen(self):
         """What the script has printed as JSON, after the word "seen"."""
         lines = [line for line in self.output.splitlines() if line.startswith("seen ")]
         assert len(lines) == 1, self.output
         return json.loads(lines[0].removeprefix("seen "))
+
+
+# For a script, which can then wait until its own supervisor has a standby ready, or has none.
+HAS_A_STANDBY = f"""
+import glob, os
+def has_a_standby():
+    def field(pid, name):
+        try: return open(f"{{pid}}/{{name}}").read()
+        except OSError: return ""
+    ours = "SPMD_SUPERVISOR_PID=" + os.environ["SPMD_SUPERVISOR_PID"] + "\\0"
+    pids = [pid for pid in glob.glob("/proc/[0-9]*") if field(pid, "comm") == "{READY}\\n"]
+    return any(ours in field(pid, "environ") for pid in pids)
+"""

@@ -34,7 +34,8 @@ EVERYTHING = """
         "modules": [early, before_jax, before_utils, multihost_utils.__name__ in sys.modules],
         "main": [__name__, __file__, __spec__ and __spec__.name, __package__, sorted(globals())],
         "frames": [frame.filename for frame in __import__("traceback").extract_stack()],
-        "process": [sys.argv, sys.path, os.getcwd(), open("/proc/self/comm").read(), str(sys.flags)],
+        "process": [sys.argv, sys.path, os.getcwd(), str(sys.flags)],
+        "name": open("/proc/self/comm").read(),
         "variables": {k: v for k, v in os.environ.items() if not k.startswith(own)},
         "names": sorted(os.environ),
         "signals": [str(signal.getsignal(number)) for number in range(1, 32)],
@@ -54,7 +55,7 @@ def attempts(supervise, tmp_path):
     def start(script, command=(PYTHON, "train.py"), **options):
         if script:
             write(tmp_path / "train.py", script, TRAINS)
-        made = Attempts(supervise(list(command), **options))
+        made = Attempts(supervise, tmp_path, list(command), **options)
         assert made.start().failure is None, made.output
         return made
 
@@ -82,14 +83,16 @@ def test_a_warm_start_sees_all_that_a_cold_one_sees(attempts, tmp_path, command)
     report = job.start()
     assert (report.warm, report.why_cold) == (True, "")
     assert f"attempt 1 127.0.0.1:2 {standby}" in job.output
+    eventually(lambda: "own format: logged" in job.output)
     warm, warm_output = job.seen(), job.output
 
     assert not job.start(standby=False).warm
+    eventually(lambda: "own format: logged" in job.output)
     assert warm == job.seen()
     assert warm["result"] == [22, "float64"]
 
     def lines(output):
-        return sorted(line for line in output.splitlines() if not line.startswith("attempt"))
+        return [line for line in output.splitlines() if not line.startswith("attempt")]
 
     assert lines(warm_output) == lines(job.output)
     assert named(job.host.process.pid, READY) == []
@@ -289,14 +292,14 @@ def test_one_that_is_released_while_it_loads_finishes_at_full_priority(attempts,
     assert job.host.report(attempt=1, state=wire.RUNNING).warm
     assert os.sched_getscheduler(loading) == os.SCHED_OTHER
     (tmp_path / "go").touch()
-    eventually(lambda: job.host.log().count(f"policy {os.SCHED_OTHER}") == 2)
+    eventually(lambda: job.output.count(f"policy {os.SCHED_OTHER}") == 2)
 
 
 def test_signals_and_failures_reach_and_leave_a_warm_process_as_any_other(attempts):
     script = """
         import os, signal, numpy
         def fail(*args): raise ValueError("process " + os.environ["SPMD_PROCESS_ID"])
-        signal.signal(signal.SIGUSR1, lambda *args: print("signalled"))
+        signal.signal(signal.SIGUSR1, lambda *args: os.write(1, b"signalled"))
         signal.signal(signal.SIGUSR2, fail)
     """
     job = attempts(script, processes=2)
@@ -324,7 +327,7 @@ def test_a_standby_ends_with_a_supervisor_that_is_killed(attempts):
     processes.send([job.host.process.pid, *others], signal.SIGKILL)
     status = Path(f"/proc/{standby}/status")
     eventually(lambda: not status.exists() or "zombie" in status.read_text())
-    assert job.host.log().count("step 0") == 1
+    assert job.output.count("step 0") == 1
 
 
 @pytest.mark.parametrize(

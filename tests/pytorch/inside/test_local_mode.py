@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFa
 
 from spmd.torch import read_checkpoint
 from tests.jobs import eventually, losses, manifest
+from tests.supervisor.standbys import HAS_A_STANDBY
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "fsdp"
 
@@ -111,3 +112,28 @@ def test_a_python_launcher_cannot_hide_a_crash(tmp_path):
 def test_a_read_that_is_stuck_in_a_worker_is_named_by_its_frame_and_example(tmp_path):
     code, output = run(tmp_path, launched(tmp_path, "stall", progress={"timeoutSeconds": 3}))
     assert (code, "is in decode at train.py:4, reading example 29" in output) == (1, True), output
+
+
+RESTARTS = """
+import logging, time
+logging.basicConfig(format="own format: %(message)s")
+import torch, torch_xla
+from spmd.torch import Loader, make_mesh
+total = 0
+for step, batch, mask in Loader(range(16), make_mesh(), 8):
+    total += (batch * 2).sum().item()
+logging.warning("attempt %s sums to %d", os.environ["SPMD_ATTEMPT"], total)
+if os.environ["SPMD_ATTEMPT"] == "0":
+    while not has_a_standby(): time.sleep(0.05)
+    raise KeyError("x")
+"""
+
+
+def test_a_restart_from_a_standby_computes_and_logs_as_a_cold_start_does(tmp_path):
+    (tmp_path / "train.py").write_text(HAS_A_STANDBY + RESTARTS)
+    code, output = run(tmp_path, manifest(devicesPerHost=2), "--json")
+    assert code == 0, output
+    assert "own format: attempt 0 sums to 240" in output
+    assert "own format: attempt 1 sums to 240" in output
+    status = json.JSONDecoder().raw_decode(output)[0]["status"]
+    assert status["attempts"][-1]["start"] == "Warm"
