@@ -265,6 +265,21 @@ def test_a_standby_opens_no_device_and_a_late_import_sees_a_late_variable(attemp
     assert "mode 1" in job.output
 
 
+def test_a_script_that_shows_no_steps_gets_one_with_all_that_it_has_imported(supervise, tmp_path):
+    write(tmp_path / "site-packages/torch.py", "")
+    env = library(tmp_path, "import os\nopen('loaded', 'a').write(f'{os.getpid()} ')")
+    waits = (
+        "import torch, os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\nimport einops"
+    )
+    write(tmp_path / "train.py", waits, TRAINS)
+    host = supervise([PYTHON, "train.py"], env=env)
+    host.order(wire.RUN, standby=True)
+    (first,) = eventually(lambda: named(host.process.pid, READY))
+    (tmp_path / "go").touch()
+    (second,) = eventually(lambda: set(named(host.process.pid, READY)) - {first})
+    assert (tmp_path / "loaded").read_text().split()[1:] == [str(second)]
+
+
 def test_a_standby_that_dies_costs_nothing(attempts):
     job = attempts("import numpy")
     (standby,) = job.standbys()

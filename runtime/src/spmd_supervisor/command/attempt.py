@@ -211,11 +211,12 @@ class Attempt:
     def _tend_standbys(self) -> None:
         if not self._order.standby:
             self._standbys.dismiss("the job had no standbys")
-        elif self._report.state == wire.RUNNING and self._report.failure is None:
+            return
+        report = self.report
+        awaits_a_step = not report.advanced and (self._pattern.in_use or report.step is not None)
+        if report.state == wire.RUNNING and report.failure is None and not awaits_a_step:
             following = replace(self._order, attempt=self.number + 1)
-            self._standbys.tend(
-                self._folders(), self.report.advanced, lambda: self._copies(following)
-            )
+            self._standbys.tend(self._folders(), report.advanced, lambda: self._copies(following))
 
     def _folders(self) -> list[str]:
         return [child.folder for child in self._children]

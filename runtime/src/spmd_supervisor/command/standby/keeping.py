@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from spmd_supervisor.command import processes
+from spmd_supervisor.command import journal, processes
 from spmd_supervisor.command.child import Streams
 from spmd_supervisor.command.environment import Copy
 from spmd_supervisor.command.standby import commands, room
@@ -24,7 +24,7 @@ from spmd_supervisor.protocol.setup import Setup
 _SETTLED_SECONDS = 2.0
 _PLAN_BYTES = 16 * 1024 * 1024
 _NOTE_BYTES = 4096
-_TOO_EARLY = "the last attempt ended before it was training"
+_TOO_EARLY = "the last attempt ended before it was training with JAX or PyTorch"
 _NO_LIBRARY = "the last attempt's Python imported no framework, or ran without the start-up hook"
 
 
@@ -49,13 +49,14 @@ class Standbys:
         plans = [notes.read(folder, standby.IMPORTS, _PLAN_BYTES) for folder in folders]
         if plans != self._plans:
             self._plans, self._planned_at = plans, time.monotonic()
-        if not advanced and time.monotonic() < self._planned_at + _SETTLED_SECONDS:
+        is_quiet = time.monotonic() > self._planned_at + _SETTLED_SECONDS
+        if not (advanced or (is_quiet and all(map(_has_a_framework, folders)))):
             return
         # Until the step advances, the script may have more to import.
         self._is_settled = advanced
         if not all(plans):
             self.dismiss(_NO_LIBRARY)
-        elif self._crew is None or (advanced and self._crew.plans != plans):
+        elif self._crew is None or self._crew.plans != plans:
             self._start(following(), plans)
 
     def take(self, copies: list[Copy]) -> tuple[Crew | None, str]:
@@ -148,6 +149,10 @@ def _obstacle(command: list[str], env: dict[str, str]) -> str:
         if file.read(2) == b"#!" and os.path.basename(os.path.dirname(path)) != "shims":
             return f"{path} is a script, which must not be run ahead of time"
     return seen.obstacle
+
+
+def _has_a_framework(folder: str) -> bool:
+    return f" {notes.LOADS}\n".encode() in notes.read(folder, notes.JOURNAL, journal.MOST_BYTES)
 
 
 def _first_note(folders: list[str], name: str) -> str:
