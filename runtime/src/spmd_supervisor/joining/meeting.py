@@ -5,6 +5,7 @@ Both frameworks would give up after five minutes, which one host's imports or do
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 
 VARIABLE = "SPMD_MEETING_SECONDS"
@@ -15,6 +16,7 @@ _FRAMEWORKS_SECONDS = 300
 _REPORT_SECONDS = 60
 # In milliseconds, this still fits in 32 bits.
 _MOST_SECONDS = 2_000_000
+_LISTENER_SECONDS = 10
 
 
 def seconds_within(allowance: float) -> int:
@@ -27,3 +29,22 @@ def seconds(env: Mapping[str, str]) -> int:
     if not text.isdecimal() or not int(text):
         raise ValueError(f"{VARIABLE} is {text!r}; set it to a whole number of seconds above 0")
     return min(int(text), _MOST_SECONDS)
+
+
+def await_listener(address: str) -> None:
+    """All hosts start at once, so most dial too early, and a framework then backs off for up to a
+    second or more. Whatever is wrong for longer than this is left for it to report."""
+    import socket
+
+    host, _, port = address.rpartition(":")
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < _LISTENER_SECONDS:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=1).close()
+        except ConnectionRefusedError:
+            # Warm hosts are milliseconds apart, and a cold one is seconds behind.
+            time.sleep(0.002 + waited / 10)
+        except (OSError, ValueError, OverflowError):
+            return
+        else:
+            return
