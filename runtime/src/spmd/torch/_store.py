@@ -103,6 +103,8 @@ def _connect(rendezvous: Rendezvous) -> dist.TCPStore:
         # Left to itself, the store listens on every interface.
         host, listener = "127.0.0.1", socket.create_server(("127.0.0.1", int(port))).detach()
     seconds = meeting.seconds(os.environ)
+    if not hosts_it:
+        meeting.await_listener(rendezvous.coordinator)
     try:
         store = dist.TCPStore(
             host.strip("[]"),
