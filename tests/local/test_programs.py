@@ -44,11 +44,20 @@ TRAINER = """
     observe("reversed", gradient, rows(jax.devices()[::-1]))
     observe("edited", lambda x: x.sum() * (2 if attempt == 2 else 3), rows(jax.devices()))
     observe("callback", doubled, np.ones(3, "f4"))
+    def inspect(x): return jax.debug.inspect_array_sharding(x, callback=str) or x
+    observe("inspects", inspect, rows(jax.devices()))
     jax.config.update("jax_enable_compilation_cache", False)
     observe("off", lambda x: x + 1, 1)
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_compilation_cache_dir", f"own-{attempt}")
     observe("own cache", lambda x: x + 2, 1)
+    jax.config.update("jax_compilation_cache_dir", None)
+    import jax.extend
+    if host and hasattr(jax.extend, "xla"):
+        jax.extend.xla.register_hlo_module_transformation(lambda module: None, name="own")
+    else:
+        import jax.experimental.serialize_executable
+    observe("needs the compiler", lambda x: x + 3, 1)
 
     open(f"draft.{host}", "w").write(json.dumps(seen))
     os.rename(f"draft.{host}", f"seen.{attempt}.{host}")
@@ -63,7 +72,7 @@ def check_reuse(run, python):
     progress = {"stepPattern": r"step (\d+)"}
     job = run(hosts=2, devicesPerHost=2, command=command, progress=progress)
     assert job.ends(0)["attempt"] == 2, job.log
-    never = {"callback", "off", "own cache"}
+    never = {"callback", "inspects", "off", "own cache", "needs the compiler"}
     for host in (0, 1):
         seen = [json.loads((job.folder / f"seen.{n}.{host}").read_text()) for n in range(3)]
         (folder,) = {attempt.pop("folder") for attempt in seen}
