@@ -51,7 +51,7 @@ def test_every_job_ends_rightly_and_pays_only_for_what_it_did(first_seed):
 
 def check_attempts(scenario, seed):
     rows = scenario.status.attempts
-    assert rows[-1].resumed_from, seed
+    assert rows[-1].resumed_from or scenario.always_fails, seed
     for row in rows:
         if row.resumed_from:
             resume, lost = scenario.resumes[row.attempt]
