@@ -120,9 +120,9 @@ SOMETIMES = 'if os.environ["SPMD_ATTEMPT"] != "0": os.environ["SET"] = "now"'
 @pytest.mark.parametrize(
     ("first_lines", "edited", "why"),
     [
-        (f'print("top")\n{SOMETIMES}', None, "calls print() at line 2, before it has imported"),
+        (f'print("top")\n{SOMETIMES}', None, "calls print() at line 2 before it imports numpy"),
         (f'def set_up():\n {SOMETIMES}\nprint("top")\nset_up()', None, "calls print() at line 4"),
-        ('print("top")', f'print("top")\n{SOMETIMES}', "train.py has changed, and the script"),
+        ('print("top")', f'print("top")\n{SOMETIMES}', "train.py has changed; move that call"),
         ('print("top")\nimport settings', None, "calls print()"),
     ],
     ids=["conditional", "in a function", "edited in", "in another module"],
@@ -140,14 +140,29 @@ def test_what_a_script_prints_before_it_sets_a_variable_is_printed_once(
     assert why in report.why_cold
 
 
-def test_a_change_that_nothing_foretold_gives_the_right_result_and_ends_standbys(
-    attempts, tmp_path
-):
+def test_a_file_that_is_made_before_a_variable_may_be_set_is_made_once(attempts):
+    job = attempts("""
+        import os
+        def main():
+            os.environ["A"] = "1"
+            with open("run" + os.environ["SPMD_ATTEMPT"], "x") as file: file.write("once")
+            import numpy
+        main()
+    """)
+    report = job.restart()
+    assert report.failure is None
+    assert "calls open()" in report.why_cold
+
+
+def test_a_change_that_nothing_foretold_ends_the_attempt_and_the_hosts_standbys(attempts, tmp_path):
     write(tmp_path / "settings.py", f"import os\n{SOMETIMES}")
     job = attempts("import os, settings, numpy\nprint('set', os.environ.get('SET'))")
-    assert "SET is not as it was" in job.restart().why_cold
-    assert "set now" in job.output
-    assert "an earlier standby had to start the script again" in job.start().why_cold
+    failure = job.restart().failure
+    assert (failure.reason, job.output) == (wire.INTERRUPTED, "")
+    assert "because SET is not as it was" in failure.summary
+    for _ in range(2):
+        assert "an earlier standby had to end its attempt" in job.start().why_cold
+        assert "set now" in job.output
 
 
 def test_an_edited_script_runs_warm_with_the_arguments_of_its_own_attempt(attempts, tmp_path):
@@ -161,13 +176,37 @@ def test_a_users_modules_never_run_in_a_standby_even_if_installed(attempts, tmp_
     note = "open('runs', 'a').write(__name__ + ' ')\n"
     write(tmp_path / "site-packages/installed.py", note + "import numpy")
     write(tmp_path / "own.py", note)
-    write(tmp_path / "einops/__init__.py", note)  # A checkout of a library that is on the list.
+    write(tmp_path / "datasets.py", note + "import numpy")  # It only has a library's name.
     path = {"PYTHONPATH": str(tmp_path / "site-packages")}
-    job = attempts("import own, installed, einops", env=path)
+    job = attempts("import own, datasets, installed", env=path)
     job.standbys()
-    assert (tmp_path / "runs").read_text() == "own installed einops "
-    assert "einops/__init__.py, which is not an installed file" in job.start().why_cold
-    assert (tmp_path / "runs").read_text() == "own installed einops " * 2
+    assert (tmp_path / "runs").read_text() == "own datasets installed "
+    assert job.start().warm
+    assert (tmp_path / "runs").read_text() == "own datasets installed " * 2
+
+
+def test_nor_does_one_that_a_library_imports(attempts, tmp_path):
+    write(tmp_path / "own.py", "open('runs', 'a').write('once ')")
+    job = attempts("import einops", env=library(tmp_path, "import own"))
+    assert "own.py, which is not an installed file" in job.restart().why_cold
+    assert (tmp_path / "runs").read_text() == "once " * 2
+
+
+def test_every_restart_finds_all_its_libraries_loaded(attempts, tmp_path):
+    """Here, one in a namespace package, and one that the script imports before the library does."""
+    note = "import os, numpy\nLOADED_AS = open('/proc/self/comm').read().strip()\n"
+    write(tmp_path / "site-packages/helper.py", note)
+    write(tmp_path / "site-packages/haiku/inner.py", note + "import helper")
+    script = """
+        import os, helper
+        os.environ["A"] = "1"
+        import haiku.inner
+        print(helper.LOADED_AS, haiku.inner.LOADED_AS)
+    """
+    job = attempts(script, env={"PYTHONPATH": str(tmp_path / "site-packages")})
+    for _ in range(3):
+        assert job.restart().warm
+        assert job.output.startswith("spmd-preloading spmd-preloading\n")
 
 
 def library(tmp_path, text):
@@ -184,6 +223,7 @@ def test_what_a_library_says_and_sets_on_import_happens_at_the_scripts_import(
         import logging, os, warnings
         print("hello")
         warnings.warn("heard"), warnings.warn("filtered")
+        warnings.warn("for the importer", DeprecationWarning, stacklevel=2)
         logging.basicConfig(format="the library's: %(message)s")
         os.environ["BY_LIBRARY"] = "set"
     """
@@ -200,6 +240,7 @@ def test_what_a_library_says_and_sets_on_import_happens_at_the_scripts_import(
     job.standbys()
     cold = job.output
     assert cold.count("hello") == 1
+    assert "train.py:7: DeprecationWarning: for the importer" in cold
     assert job.start().warm
     assert job.output == cold
 
@@ -227,7 +268,14 @@ def test_a_file_that_would_change_an_import_makes_the_start_cold(attempts, tmp_p
     [
         ("os.putenv('OMP_NUM_THREADS', '1')", "train.py calls putenv()"),
         ("sys.stderr = sys.stdout", "replaces sys.stdout or sys.stderr before it imports numpy"),
+        (
+            "import importlib.util as u; s = u.find_spec('numpy')"
+            "\ns.loader = u.LazyLoader(s.loader)"
+            "\nsys.modules['numpy'] = m = u.module_from_spec(s); s.loader.exec_module(m); m.ones",
+            "loads numpy lazily",
+        ),
     ],
+    ids=["putenv", "streams", "lazy"],
 )
 def test_so_does_a_setting_that_a_standby_cannot_copy(attempts, line, why):
     assert why in attempts(f"import os, sys\n{line}\nimport numpy").restart().why_cold
@@ -252,17 +300,20 @@ def test_a_standby_opens_no_device_and_a_late_import_sees_a_late_variable(attemp
     script = """
         import os, jax
         jax.devices()
-        os.environ["MODE"] = os.environ["SPMD_ATTEMPT"]
-        import einops, chex
+        os.environ["UNREAD"], os.environ["MODE"] = str(os.getpid()), open("mode").read()
+        import scipy.special, einops, chex
         print("mode", einops.MODE)
     """
+    write(tmp_path / "mode", "old")
     job = attempts(script, env=env)
     (standby,) = job.standbys()
     assert (tmp_path / "asked").read_text() == "once "
-    assert "jaxlib" in Path(f"/proc/{standby}/maps").read_text()
-    assert "MODE is not as it was" in job.start().why_cold
-    assert job.output.count("mode") == 1
-    assert "mode 1" in job.output
+    assert "scipy/special" in Path(f"/proc/{standby}/maps").read_text()
+    assert job.start().warm
+    assert "MODE is not as it was" in job.restart(lambda: write(tmp_path / "mode", "new")).why_cold
+    assert "mode" not in job.output
+    job.start()
+    assert "mode new" in job.output
 
 
 def test_a_script_that_shows_no_steps_gets_one_with_all_that_it_has_imported(supervise, tmp_path):
@@ -350,15 +401,20 @@ def test_a_standby_ends_with_a_supervisor_that_is_killed(attempts):
     [
         (["sh", "-c", f"echo ran >> log; {PYTHON} train.py"], "ahead of time, for '>> log;"),
         (["./python", "train.py"], "python is a script, which must not be run ahead of time"),
-        ([PYTHON, "-uI", "train.py"], "ran without the start-up hook"),
+        ([PYTHON, "-uI", "train.py"], "with -uI, Python may run without the start-up hook"),
+        ([PYTHON, "launch.py"], "starts another program"),
     ],
-    ids=["shell", "wrapper", "no hook"],
+    ids=["shell", "wrapper", "no hook", "launcher"],
 )
 def test_a_command_that_cannot_be_held_back_is_never_started_early(
     attempts, tmp_path, command, why
 ):
     write(tmp_path / "python", f'#!/bin/sh\nexec {PYTHON} "$@"')
     (tmp_path / "python").chmod(0o755)
+    write(
+        tmp_path / "launch.py",
+        "import os, sys\nos.execv(sys.executable, [sys.executable, 'train.py'])",
+    )
     job = attempts("import numpy\nopen('runs', 'a').write('once ')", command)
     assert why in job.start().why_cold
     assert (tmp_path / "runs").read_text() == "once " * 2

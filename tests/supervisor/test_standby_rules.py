@@ -16,7 +16,8 @@ MB = 10**6
     [
         ["python", "train.py", "a|b"],
         ["/opt/env/bin/python3.12", "-u", "-m", "train"],
-        ["env", "A=1", "python", "train.py"],
+        ["env", "A=1", "python", "-WError", "-X", "IES", "train.py", "-I"],
+        ["sh", "-c", 'python "$CODE/train.py" -E $MORE'],
         ["sh", "-c", "python train.py"],
         ["/bin/bash", "-e", "-c", "cd \"$HOME/code\" && A=1 exec python3 -m train --mesh '[1, *]'"],
         ["bash", "-euo", "pipefail", "-c", 'python train.py "$@" ${EXTRA:-x} 2>&1', "--", "a"],
@@ -50,6 +51,10 @@ def test_commands_that_do_nothing_before_or_after_python_may_start_early(command
         ("timeout 9 python train.py", "'timeout'"),
         ("python 'train.py", "'train.py"),
         ("", "''"),
+        ("python -W ignore -uE train.py", "-uE"),
+        ("python '-S' -m train", "-S"),
+        ("python $OPTIONS train.py", "$OPTIONS"),
+        ('python a "' + "$A_LONG_NAME/" * 40 + '$(date)"', "$A_LONG_NAME"),
     ],
 )
 def test_any_other_shell_command_starts_cold_and_the_reason_points_at_the_cause(script, named):

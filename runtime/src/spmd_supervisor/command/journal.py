@@ -75,6 +75,16 @@ def trainers(journal: str) -> set[int]:
     return {program.pid for program in _programs(journal) if program.rank == _TRAINER}
 
 
+def trains_elsewhere(journal: str) -> bool:
+    """Whether the first program only starts the trainer, or has become another program."""
+    first, *others = _programs(journal) or [Program(0)]
+    return any(other.pid == first.pid or other.rank > max(first.rank, _PROGRAM) for other in others)
+
+
+def has_a_framework(journal: str) -> bool:
+    return any(program.rank >= _USES_A_FRAMEWORK for program in _programs(journal))
+
+
 def _programs(journal: str) -> list[Program]:
     programs: list[Program] = []
     by_pid: dict[str, Program] = {}

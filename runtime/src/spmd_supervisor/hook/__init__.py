@@ -44,9 +44,10 @@ def install() -> None:
             "spmd.rows.source": lambda module: reads.watch(module, folder, witness.reads),
         }
     )
+    along: list[str] = []
     if pipe is not None:
         from .standby.waiting import Standby
 
-        Standby(folder, int(pipe), at_start, witness.is_training).wait()
+        along = Standby(folder, int(pipe), at_start).wait().along
     if is_outermost and sys.platform == "linux":
-        record.start(folder)
+        record.start(folder, witness.is_training, along)

@@ -9,11 +9,20 @@ import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import TypeVar
 
 from ..protocol import notes
 
 # Given a module's name, the module, and the function that it must call to run the module.
 Run = Callable[[str, ModuleType, "Callable[[ModuleType], None]"], None]
+_Function = TypeVar("_Function", bound="Callable[..., None]")
+
+
+def as_pythons_own(function: _Function) -> _Function:
+    """A warning that a module raises is blamed on its importer. Python finds that one by skipping
+    the frames whose file has such a name."""
+    function.__code__ = function.__code__.replace(co_filename="<importlib._bootstrap of spmdjob>")
+    return function
 
 
 class _OurCopy:
@@ -59,6 +68,7 @@ class _ImportWatcher:
             return None
         execute = spec.loader.exec_module
 
+        @as_pythons_own
         def exec_module(module: ModuleType) -> None:
             if module.__name__ == name:  # A loader may serve several modules.
                 self._run(name, module, execute)
@@ -78,6 +88,7 @@ def around_import(wants: Callable[[str], bool], run: Run) -> _ImportWatcher:
 def after_import(acts: Mapping[str, Callable[[ModuleType], None]]) -> _ImportWatcher:
     """By the name of the module that each is to be given."""
 
+    @as_pythons_own
     def run(name: str, module: ModuleType, execute: Callable[[ModuleType], None]) -> None:
         execute(module)
         # A release that is not as we expect must still be importable.

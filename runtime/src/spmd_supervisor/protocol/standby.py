@@ -21,7 +21,7 @@ PLAN = "plan"
 RELEASE = "release"
 # Why this process was of no use as a standby.
 COLD = "cold"
-# The same, if the script had begun by then and nothing had foretold it. It is not tried again.
+# The same, if nothing had foretold it, and the attempt had to end. It is not tried again.
 SURPRISE = "surprise"
 
 

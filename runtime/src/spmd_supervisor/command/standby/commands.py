@@ -6,6 +6,7 @@ before Python must leave no trace and read no file, and nothing may come after i
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -15,11 +16,12 @@ from spmd_supervisor.command.environment import Copy
 from spmd_supervisor.protocol import standby
 
 _PYTHON = re.compile(r"python[\d.]*")
+_OPTION = re.compile(r"-(?P<flags>[^cmWX-]*)(?P<last>[cmWX]?)")
 _SHELLS = ("sh", "bash", "dash", "ash")
 _SHELL_OPTIONS = re.compile(r"((-[eu]+|-[eu]*o pipefail) )*-[eu]*c[eu]*")
-_VARIABLE = (
-    r"\$(?!\{?(?:S?RANDOM|SECONDS|EPOCH|BASHPID))(?:[A-Za-z_]\w*|[\d@]|\{\w+(?::?-[\w./:-]*)?\})"
-)
+# The name ends where it must, or a match that fails would try every shorter one.
+_NAME = r"[A-Za-z_]\w*(?!\w)|[\d@]|\{\w+(?::?-[\w./:-]*)?\}"
+_VARIABLE = rf"\$(?!\{{?(?:S?RANDOM|SECONDS|EPOCH|BASHPID))(?:{_NAME})"
 _WORD = rf"""(?:'[^']*'|"(?:[^"`$\\]|\\.|{_VARIABLE})*"|\\[^\n]|[\w@%+=:,./~-]|{_VARIABLE})+"""
 _TOKEN = re.compile(rf"(?:[ \t]|\\\n)+|#[^\n]*|2>&1(?=\s|$)|(?P<end>&&|;|\n)|(?P<word>{_WORD})")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -68,12 +70,30 @@ def _python_in_script(text: str) -> Seen:
 
 def _python_in(words: Sequence[str]) -> Seen:
     ahead = ("exec", "env", "/usr/bin/env")
-    program = next((w for w in words if w not in ahead and not _ASSIGNMENT.match(w)), words[0])
-    if _PYTHON.fullmatch(os.path.basename(program)):
-        return Seen(python=program)
-    return Seen(
-        obstacle=f"the command starts {program!r}, and a standby can stand in only for Python"
-    )
+    rest = list(itertools.dropwhile(lambda w: w in ahead or _ASSIGNMENT.match(w), words))
+    program, *arguments = rest or words
+    if not _PYTHON.fullmatch(os.path.basename(program)):
+        return Seen(obstacle=f"the command starts {program!r}, which is not Python")
+    if option := _option_without_the_hook(arguments):
+        return Seen(obstacle=f"with {option}, Python may run without the start-up hook")
+    return Seen(python=program)
+
+
+def _option_without_the_hook(arguments: Sequence[str]) -> str:
+    """Nothing would then hold the standby back. A shell's variable may be any option."""
+    words = (re.sub(r"""['"\\]""", "", word) for word in arguments)
+    for word in words:
+        if word.startswith("$") and not word.endswith(".py"):
+            return word
+        if (option := _OPTION.match(word)) is None:
+            break
+        if set(option["flags"]) & set("IES$"):
+            return word
+        if option["last"] in ("c", "m"):
+            break
+        if (option["last"] and option.end() == len(word)) or word.startswith("--check"):
+            next(words, "")  # The option's value.
+    return ""
 
 
 class Release(NamedTuple):

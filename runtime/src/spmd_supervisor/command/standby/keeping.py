@@ -25,6 +25,7 @@ _SETTLED_SECONDS = 2.0
 _PLAN_BYTES = 16 * 1024 * 1024
 _NOTE_BYTES = 4096
 _TOO_EARLY = "the last attempt ended before it was training with JAX or PyTorch"
+_A_LAUNCHER = "the script starts another program to do the training"
 _NO_LIBRARY = "the last attempt's Python imported no framework, or ran without the start-up hook"
 
 
@@ -50,12 +51,15 @@ class Standbys:
         if plans != self._plans:
             self._plans, self._planned_at = plans, time.monotonic()
         is_quiet = time.monotonic() > self._planned_at + _SETTLED_SECONDS
-        if not (advanced or (is_quiet and all(map(_has_a_framework, folders)))):
+        journals = list(map(_journal, folders))
+        if not (advanced or (is_quiet and all(map(journal.has_a_framework, journals)))):
             return
         # Until the step advances, the script may have more to import.
         self._is_settled = advanced
-        if not all(plans):
-            self.dismiss(_NO_LIBRARY)
+        if any(map(journal.trains_elsewhere, journals)):
+            self._stop(_A_LAUNCHER)
+        elif not all(plans):
+            self._stop(_NO_LIBRARY)
         elif self._crew is None or self._crew.plans != plans:
             self._start(following(), plans)
 
@@ -76,7 +80,7 @@ class Standbys:
     def turned_cold(self, folders: list[str]) -> str:
         """Why the standbys that were released into these folders did not serve, if one did not."""
         if surprise := _first_note(folders, standby.SURPRISE):
-            self._never = f"an earlier standby had to start the script again, because {surprise}"
+            self._never = f"an earlier standby had to end its attempt, because {surprise}"
         return _first_note(folders, standby.COLD)
 
     def was_killed_for_memory(self, ended: Mapping[int, int]) -> bool:
@@ -151,8 +155,8 @@ def _obstacle(command: list[str], env: dict[str, str]) -> str:
     return seen.obstacle
 
 
-def _has_a_framework(folder: str) -> bool:
-    return f" {notes.LOADS}\n".encode() in notes.read(folder, notes.JOURNAL, journal.MOST_BYTES)
+def _journal(folder: str) -> str:
+    return notes.read(folder, notes.JOURNAL, journal.MOST_BYTES).decode(errors="replace")
 
 
 def _first_note(folders: list[str], name: str) -> str:

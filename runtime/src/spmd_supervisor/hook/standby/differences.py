@@ -24,6 +24,8 @@ def in_variables(one: Loaded, now: Mapping[str, str], package: str | None = None
     else:
         reads = one.reads.values() if package is None else [one.reads.get(package, {})]
         names = [name for read in reads for name in read if now.get(name) != read[name]]
+        changed = record.changes(one.variables, now) if package is None else ()
+        names += [name for name in changed if name.startswith(libraries.NATIVE_VARIABLES)]
     name = min((name for name in names if not standby.is_given_late(name)), default="")
     return name and f"{name} is not as it was when the last attempt imported {package or one.name}"
 

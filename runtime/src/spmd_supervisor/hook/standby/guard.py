@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import ast
 import math
+import re
 import sys
 from collections.abc import Callable, Collection
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
+from . import record
 from .reveal import Hidden
 
 _SETTERS = ("update", "setdefault", "pop", "popitem", "clear", "__setitem__", "__delitem__")
@@ -28,6 +30,7 @@ _EFFECTS = frozenset(
 )
 # These names mean something harmless on a list or a string.
 _EFFECTS_OF_OS = frozenset({"open", "remove", "replace"})
+_WRITING = re.compile(r"[wxa][bt+]*")
 
 
 def last_setting_line(source: str | bytes, before: int, changed: Collection[str]) -> float:
@@ -64,7 +67,7 @@ def _is_environ(node: ast.AST) -> bool:
 
 class Guard:
     def __init__(
-        self, hidden: Hidden, last_line: float, why: str, start_afresh: Callable[[str], None]
+        self, hidden: Hidden, last_line: float, why: str, start_afresh: Callable[[str], NoReturn]
     ) -> None:
         """`why` says what makes the variables uncertain until the script is past `last_line`."""
         self._hidden, self._last_line = hidden, last_line
@@ -76,9 +79,9 @@ class Guard:
             sys.setprofile(self._watch)
 
     def _watch(self, frame: FrameType, event: str, function: Any) -> None:
-        if self._script is None and frame.f_globals.get("__name__") == "__main__":
+        if self._script is None and record.module_of(frame) == "__main__":
             self._script = frame
-        if not self._hidden.holds_native_code:
+        if not self._hidden.native_import:
             self._stop()
         elif self._script is not None and (self._script.f_lineno or 0) > self._last_line:
             if reason := self._hidden.foreseen_difference():
@@ -87,10 +90,9 @@ class Guard:
         elif event == "c_call" and _has_an_effect(function, frame):
             where = "" if self._script is None else f" at line {self._script.f_lineno}"
             self._start_afresh(
-                f"{self._why}, and the script calls {function.__name__}(){where}, before it has "
-                "imported its framework; move that below the imports"
+                f"the script calls {function.__name__}(){where} before it imports "
+                f"{self._hidden.native_import}, and {self._why}; move that call below the imports"
             )
-            self._stop()
 
     def _stop(self) -> None:
         self.is_watching, self._script = False, None
@@ -99,7 +101,13 @@ class Guard:
 
 def _has_an_effect(function: Any, caller: FrameType) -> bool:
     name = function.__name__
-    if name not in _EFFECTS and not (name in _EFFECTS_OF_OS and function.__module__ == "posix"):
-        return False
-    # Python's own writing of bytecode, and the hook's of its notes.
-    return not str(caller.f_globals.get("__name__")).startswith(("importlib.", "_frozen", "_spmd_"))
+    if name in _EFFECTS_OF_OS and function.__module__ == "posix":
+        has_one = True
+    elif name == "open":
+        # Its arguments cannot be seen, so look at the modes that its caller has to hand.
+        texts = (*caller.f_code.co_consts, caller.f_locals.get("mode"))
+        has_one = any(isinstance(text, str) and _WRITING.fullmatch(text) for text in texts)
+    else:
+        has_one = name in _EFFECTS
+    # Python writes bytecode, and the hook its notes.
+    return has_one and not record.is_machinery(caller)

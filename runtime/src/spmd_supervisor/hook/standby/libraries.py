@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Any
 
 from ...protocol import notes
 
 FRAMEWORKS = frozenset({"jax", "torch", "torch_xla"})
 # Their native code reads variables as it loads, and which ones cannot be seen from Python.
-NATIVE = FRAMEWORKS | {"jaxlib", "numpy", "scipy", "tensorflow"}
+NATIVE = FRAMEWORKS | {"jaxlib", "numpy"}
+# What the native code of the other libraries reads, and of the mathematics under them.
+NATIVE_VARIABLES = ("OMP_", "KMP_", "MKL_", "OPENBLAS_", "TF_", "CUDA_", "ARROW_", "TENSORSTORE_")
 # Being installed is not enough: a user's own package may be, and may do anything on import.
 KNOWN = NATIVE | frozenset(
     {
@@ -18,6 +21,7 @@ KNOWN = NATIVE | frozenset(
         *("accelerate", "datasets", "diffusers", "huggingface_hub", "peft", "safetensors"),
         *("sentencepiece", "tokenizers", "transformers"),
         *("fsspec", "gcsfs", "h5py", "pandas", "PIL", "pyarrow", "sklearn", "sympy", "upath"),
+        *("scipy", "tensorflow"),
     }
 )
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -29,9 +33,17 @@ def package_of(module: str) -> str:
     return module.partition(".")[0]
 
 
-def file_of(module: object) -> str:
+def members_of(module: object) -> dict[str, Any]:
     """Without waking a module that loads lazily."""
-    file = getattr(module, "__dict__", {}).get("__file__")
+    try:
+        members: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    except AttributeError:
+        return {}
+    return members
+
+
+def file_of(module: object) -> str:
+    file = members_of(module).get("__file__")
     return file if isinstance(file, str) else ""
 
 
@@ -59,8 +71,12 @@ def has_devices() -> bool:
     return bool(in_jax or getattr(xla, "_xla_runtime_is_initialized", bool)())
 
 
-def unrepeatable_setting(cores: set[int]) -> str:
-    """What a script may do before an import that the library keeps, and a standby cannot copy."""
+def obstacle(name: str, module: object, cores: set[int]) -> str:
+    """What a script may do about an import that a standby cannot copy."""
+    if not getattr(members_of(module).get("__spec__"), "_initializing", False):
+        return f"the script loads {name} lazily, or by hand"
     if sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__:
-        return "replaces sys.stdout or sys.stderr"
-    return "changes its CPU affinity" if os.sched_getaffinity(0) != cores else ""
+        return f"the script replaces sys.stdout or sys.stderr before it imports {name}"
+    if os.sched_getaffinity(0) != cores:
+        return f"the script changes its CPU affinity before it imports {name}"
+    return ""

@@ -42,16 +42,16 @@ class Preloader:
         self.loaded: list[Loaded] = []
 
     def load(self, planned: record.Import) -> None:
-        if planned.native and planned.obstacle:
-            self._give_up(f"the script {planned.obstacle} before it imports {planned.name}")
+        if planned.obstacle:
+            self._give_up(planned.obstacle)
         record.apply(planned.variables)
         sys.path[:] = planned.path + [entry for one in self.loaded for entry in one.traces.path]
         before, handlers = set(sys.modules), _signal_handlers()
         self.loaded.append(one := Loaded(planned))
         try:
             os.chdir(planned.folder)
-            with one.traces.watching(), self._watching(one), self._without_devices():
-                importlib.import_module(one.name)
+            with one.traces.watching(__name__), self._watching(one), self._without_devices():
+                __import__(one.name)
         except BaseException as error:
             self._give_up(f"importing {one.name} ahead of the script raised {error!r}")
         if libraries.has_devices() or _has_a_device_open():
@@ -88,7 +88,7 @@ class Preloader:
             if environ is os.environ and frame.f_code.co_name not in _COPYING:
                 while frame.f_code.co_name != "<module>" and frame.f_back is not None:
                     frame = frame.f_back
-                package = libraries.package_of(str(frame.f_globals.get("__name__")))
+                package = libraries.package_of(record.module_of(frame))
                 one.reads.setdefault(package, {})[name] = one.variables.get(name)
             return get(environ, name)
 

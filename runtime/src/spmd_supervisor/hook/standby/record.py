@@ -7,8 +7,8 @@ import contextlib
 import marshal
 import os
 import sys
-from collections.abc import Callable, Mapping
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType, ModuleType, SimpleNamespace
 
 from ...protocol import notes, standby
 from .. import imports
@@ -25,10 +25,12 @@ class Import(SimpleNamespace):
     variables: dict[str, str | None]
     path: list[str]
     folder: str
-    # Those of `libraries.NATIVE` that it loads. The fields below are set only if there is one.
-    native: list[str]
     obstacle: str
-    # The script's file, the line that it is at, and the stamps of the user's files so far.
+    # The packages that were being imported around it.
+    inside: list[str]
+    # Those of `libraries.NATIVE` that it loads, if the script has not yet begun to train.
+    native: list[str]
+    # Only if there is one: the script's file, the line that it is at, and the user's files so far.
     script: str
     line: int
     sources: dict[str, tuple[int, ...]]
@@ -61,15 +63,17 @@ def write(path: str, plan: list[Import], mode: str = "wb") -> None:
         file.write(b"".join(marshal.dumps(vars(one)) for one in plan))
 
 
-def start(folder: str) -> None:
-    notes.remove(folder, standby.IMPORTS)  # An earlier program's, or ours before we started afresh.
-    recorder = _Recorder(os.path.join(folder, standby.IMPORTS))
+def start(folder: str, is_training: Callable[[], bool], along: list[str]) -> None:
+    """A standby adds to `along` what it hands over unasked, which Python then never looks for."""
+    notes.remove(folder, standby.IMPORTS)  # An earlier program's.
+    recorder = _Recorder(os.path.join(folder, standby.IMPORTS), is_training, along)
     imports.around_import(recorder.wants, recorder.record)
 
 
 class _Recorder:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, is_training: Callable[[], bool], along: list[str]) -> None:
         self._path, self._left = path, _MOST_IMPORTS
+        self._is_training, self._along = is_training, along
         self._owner = os.getpid(), _thread.get_ident()
         self._cores = os.sched_getaffinity(0)
         self._variables = dict(os.environ)
@@ -81,43 +85,75 @@ class _Recorder:
             return False
         return (os.getpid(), _thread.get_ident()) == self._owner
 
+    @imports.as_pythons_own
     def record(self, name: str, module: ModuleType, execute: Callable[[ModuleType], None]) -> None:
-        if not self.wants(name):
+        one = None
+        # A file of the user's may have a library's name, such as datasets.py.
+        file = libraries.file_of(module)
+        is_own = file and not libraries.is_installed(file) and name not in libraries.FRAMEWORKS
+        if self.wants(name) and not is_own:
+            with self._or_else_stop():
+                one = self._before(name, module)
+        if one is None:
             execute(module)
             return
-        absent = libraries.NATIVE.difference(sys.modules) | libraries.NATIVE & {name}
-        path, variables = list(sys.path), changes(self._variables, os.environ)
-        obstacle = libraries.unrepeatable_setting(self._cores)
-        self._busy = True
+        path, self._busy = list(sys.path), True
         try:
             execute(module)
         finally:
             self._busy, self._variables = False, dict(os.environ)
             self._libraries_paths += [entry for entry in sys.path if entry not in path]
+        with self._or_else_stop():
+            self._after(one)
+
+    def _before(self, name: str, module: ModuleType) -> Import:
+        variables = changes(self._variables, os.environ)
+        absent = libraries.NATIVE.difference(sys.modules) | libraries.NATIVE & {name}
+        around = [frame for frame in frames() if frame.f_code.co_name == "<module>"]
+        return Import(
+            name=name,
+            variables={k: v for k, v in variables.items() if not standby.is_given_late(k)},
+            path=[str(entry) for entry in sys.path if entry not in self._libraries_paths],
+            folder=os.getcwd(),
+            obstacle=libraries.obstacle(name, module, self._cores),
+            inside=[libraries.package_of(module_of(frame)) for frame in around],
+            native=[] if self._is_training() or libraries.has_devices() else sorted(absent),
+            script=libraries.file_of(sys.modules.get("__main__")),
+            line=max((f.f_lineno for f in around if module_of(f) == "__main__"), default=0),
+        )
+
+    def _after(self, one: Import) -> None:
+        one.native = [package for package in one.native if package in sys.modules]
+        one.sources = _sources() if one.native else {}
+        plain = {**vars(one), "variables": {}, "native": [], "sources": {}}
+        along = [Import(**{**plain, "name": name}) for name in self._along]
+        self._along.clear()
+        write(self._path, [one, *along], "ab")
+        self._left -= 1
+
+    @contextlib.contextmanager
+    def _or_else_stop(self) -> Iterator[None]:
         try:
-            one = Import(
-                name=name,
-                variables={k: v for k, v in variables.items() if not standby.is_given_late(k)},
-                path=[str(entry) for entry in path if entry not in self._libraries_paths],
-                folder=os.getcwd(),
-                native=[package for package in absent if package in sys.modules],
-            )
-            if one.native:
-                one.obstacle, one.line, one.sources = obstacle, _scripts_line(), _sources()
-                one.script = libraries.file_of(sys.modules.get("__main__"))
-            write(self._path, [one], "ab")
-            self._left -= 1
+            yield
         except Exception:  # A record with a gap would mislead.
             self._left = 0
 
 
-def _scripts_line() -> int:
-    frame, line = sys._getframe().f_back, 0
+def frames() -> Iterator[FrameType]:
+    """From the innermost outwards."""
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_globals.get("__name__") == "__main__":
-            line = frame.f_lineno
+        yield frame
         frame = frame.f_back
-    return line
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_machinery(frame: FrameType) -> bool:
+    """Python's own for importing, or the hook's."""
+    return module_of(frame).startswith(("importlib", "_frozen", libraries.package_of(__name__)))
 
 
 def _sources() -> dict[str, tuple[int, ...]]:

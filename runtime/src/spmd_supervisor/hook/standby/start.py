@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posix
 import sys
 from typing import NoReturn
 
@@ -44,7 +45,8 @@ class Start:
             os.dup2(original, stream)
         self.go_back()
         self.amend({variable: value}, [])
-        os.execve(sys.executable, self.words, self._variables)
+        # Not by way of `os`, where the hook would note that this program has ended.
+        posix.execve(sys.executable, self.words, self._variables)
 
 
 def _entries(path: str) -> list[str]:

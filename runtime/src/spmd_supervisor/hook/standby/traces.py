@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -25,16 +26,21 @@ class Traces:
         self.path: list[str] = []
         self._output: dict[int, bytes] = {}
         self._warnings: list[tuple[Any, ...]] = []
+        self._importer: str | None = None
         self._filters: list[Any] = []
         self._handlers: list[logging.Handler] = []
         self._loggers: list[str] = []
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, importer: str) -> Iterator[None]:
+        """`importer` names the module that stands in for the script."""
+        warnings.filterwarnings("always", module=re.escape(importer))
+        self._importer, (added, *_) = sys.modules[importer].__file__, warnings.filters
         variables, path, filters = dict(os.environ), list(sys.path), list(warnings.filters)
         handlers, loggers = list(logging.root.handlers), set(logging.root.manager.loggerDict)
         with self._holding_warnings(), self._holding_output():
             yield
+        _set_filters([one for one in warnings.filters if one != added])
         self.variables = record.changes(variables, os.environ)
         self.path = [entry for entry in sys.path if entry not in path]
         self._filters = [one for one in warnings.filters if one not in filters]
@@ -58,8 +64,13 @@ class Traces:
         for stream, output in self._output.items():
             with contextlib.suppress(OSError), open(stream, "wb", closefd=False) as file:
                 file.write(output)
-        for warning in self._warnings:
-            warnings.warn_explicit(*warning)
+        for message, category, file, line in self._warnings:
+            if file == self._importer:
+                script = next(frame for frame in record.frames() if not record.is_machinery(frame))
+                place = script.f_code.co_filename, script.f_lineno, record.module_of(script)
+                warnings.warn_explicit(message, category, *place)
+            else:
+                warnings.warn_explicit(message, category, file, line)
         _set_filters(self._filters + [one for one in warnings.filters if one not in self._filters])
 
     @contextlib.contextmanager

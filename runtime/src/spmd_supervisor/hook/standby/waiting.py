@@ -6,10 +6,12 @@ import contextlib
 import json
 import math
 import os
+import signal
 import sys
-from collections.abc import Callable
+import time
 from typing import NoReturn
 
+from ...joining.uncaught import flush_output
 from ...protocol import notes, standby
 from . import differences, libraries, record
 from .guard import Guard, last_setting_line
@@ -18,15 +20,14 @@ from .priority import Priority
 from .reveal import Hidden
 from .start import Start
 
+_INTERRUPTED = 128 + signal.SIGTERM
+
 
 class Standby:
-    def __init__(
-        self, folder: str, pipe: int, at_start: frozenset[str], has_joined: Callable[[], bool]
-    ) -> None:
+    def __init__(self, folder: str, pipe: int, at_start: frozenset[str]) -> None:
         """`at_start` names the modules that any process has before its script begins."""
         self._folder, self._pipe, self._at_start = folder, pipe, at_start
-        self._has_joined = has_joined
-        self._pid, self._start = os.getpid(), Start()
+        self._start = Start()
         self._priority = Priority(pipe)
         self._plan = record.read(os.path.join(folder, standby.PLAN))
         self._last_native = next((one for one in reversed(self._plan) if one.native), None)
@@ -35,7 +36,7 @@ class Standby:
         self._edit = ""
         self._guard: Guard | None = None
 
-    def wait(self) -> None:
+    def wait(self) -> Hidden:
         """Returns once it is released. Python then goes on to open the script."""
         try:
             hidden, installed = self._prepare()
@@ -61,8 +62,9 @@ class Standby:
         ):
             self._start_cold(reason)
         self._edit = differences.in_files(sources)
-        why = self._edit or "a variable may yet be set"
+        why = self._edit or "may set a variable in between"
         self._guard = Guard(hidden, math.inf if self._edit else last_line, why, self._start_afresh)
+        return hidden
 
     def _prepare(self) -> tuple[Hidden, dict[str, tuple[int, ...]]]:
         variables, path, finders = dict(os.environ), list(sys.path), dict(sys.path_importer_cache)
@@ -115,18 +117,26 @@ class Standby:
             notes.write(self._folder, standby.COLD, reason)
         record.write(os.path.join(self._folder, standby.PLAN), kept)
         self._priority.restore()
-        self._start.again(standby.VARIABLE, str(self._pipe))
+        self._again(str(self._pipe))
 
     def _start_cold(self, reason: str) -> NoReturn:
         notes.write(self._folder, standby.COLD, reason)
-        self._start.again(standby.VARIABLE, None)
+        self._again(None)
 
-    def _start_afresh(self, reason: str) -> None:
-        """The script has begun. Once it has joined its job, it must go on."""
-        is_unseen = self._guard is not None and self._guard.is_watching
-        if not (is_unseen or self._edit):
-            notes.write(self._folder, standby.SURPRISE, reason)
-        has_joined = self._has_joined() or libraries.has_devices()
-        if os.getpid() == self._pid and not has_joined:
+    def _again(self, pipe: str | None) -> NoReturn:
+        notes.remove(self._folder, notes.JOURNAL)
+        self._start.again(standby.VARIABLE, pipe)
+
+    def _start_afresh(self, reason: str) -> NoReturn:
+        """The script has begun. Unless nothing shows that yet, the whole attempt must end."""
+        if self._guard is not None and self._guard.is_watching:
             self._start_cold(reason)
         notes.write(self._folder, standby.COLD, reason)
+        if not self._edit:
+            notes.write(self._folder, standby.SURPRISE, reason)
+        flush_output()
+        summary = f"its standby cannot go on as a fresh start would, because {reason}"
+        # As after a SIGTERM, which is not held against the job.
+        failure = ["Interrupted", time.time(), _INTERRUPTED, summary, summary]
+        notes.write(self._folder, notes.FAILURE, json.dumps(failure))
+        os._exit(_INTERRUPTED)
