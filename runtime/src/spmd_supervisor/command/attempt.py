@@ -52,7 +52,7 @@ class Attempt:
         self._pattern = StepPattern(order.step_pattern)
         self._children: list[Child] = []
         self._kill_at = math.inf
-        self._stopped = False
+        self._stopped = self._from_standbys = False
         self._asked_to_end: set[int] = set()
         self._wake = asyncio.Event()
         self._resolving: asyncio.Task[None] | None = None
@@ -129,7 +129,7 @@ class Attempt:
         for child in self._children:
             child.read_notes(now)
         self._change(notice=one_line(self._pattern.problem), resume=self._children[0].resume)
-        if self._report.warm and (why := self._standbys.turned_cold(self._folders())):
+        if self._from_standbys and (why := self._standbys.turned_cold(self._folders())):
             self._change(warm=False, why_cold=one_line(why))
         # Once all have ended, the report waits a moment for the last of their output.
         if not self._have_all_ended():
@@ -191,7 +191,8 @@ class Attempt:
                 self._fail_to_start(failures.cannot_run(command[0], error, time.time()))
                 return False
             self._children.append(Child(process, own, streams))
-        self._change(state=wire.RUNNING, notice="", warm=ready is not None)
+        self._from_standbys = ready is not None
+        self._change(state=wire.RUNNING, notice="", warm=self._from_standbys)
         return True
 
     def _fail_to_start(self, failure: wire.Failure) -> None:
@@ -200,13 +201,16 @@ class Attempt:
 
     async def _watch(self) -> None:
         while time.monotonic() < self._kill_at and not self._is_over():
-            pause = min(_LOOK_SECONDS, self._kill_at - time.monotonic())
-            timer = asyncio.get_running_loop().call_later(pause, self._wake.set)
-            await self._wake.wait()
-            timer.cancel()
-            self._wake.clear()
-            self.look()
+            await self._look_within(min(_LOOK_SECONDS, self._kill_at - time.monotonic()))
             self._tend_standbys()
+
+    async def _look_within(self, seconds: float) -> None:
+        """Sooner if a process ends, or the attempt is stopped."""
+        timer = asyncio.get_running_loop().call_later(seconds, self._wake.set)
+        await self._wake.wait()
+        timer.cancel()
+        self._wake.clear()
+        self.look()
 
     def _tend_standbys(self) -> None:
         if not self._order.standby:
@@ -240,8 +244,7 @@ class Attempt:
             child.killed = True
         while left := processes.of_command(self._processes()):
             processes.send(left, signal.SIGKILL)
-            await asyncio.sleep(0.01)
-            self.look()
+            await self._look_within(0.01)
         if not self._setup.local:
             with contextlib.suppress(OSError):
                 os.unlink(_LIBTPU_LOCK)
