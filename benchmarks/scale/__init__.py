@@ -8,7 +8,7 @@ MEASURES = ("orders", "first_step", "creation", "many", "soak", "size", "crowd")
 
 def main(*names: str) -> None:
     # Not at the top: the operator under measure is started through this package.
-    from benchmarks.restarts import own_namespace
+    from benchmarks._cluster import own_namespace
     from benchmarks.scale import first_step, limits, orders, table
     from tests.testcluster import machine
     from tests.testcluster.layout import ROOT, RUN

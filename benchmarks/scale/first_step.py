@@ -4,7 +4,6 @@ import json
 import statistics
 import time
 
-from benchmarks.restarts import TRAINER
 from benchmarks.scale.table import row
 from spmdjob.api.base import Json
 from tests.cluster.client import Namespace
@@ -12,7 +11,19 @@ from tests.jobs import env, eventually, manifest
 from tests.testcluster import images
 
 RUNS = 5
-_COMMAND = ["python", "-c", TRAINER]
+_TRAINER = """
+import os, time
+started = time.time()
+import jax
+from jax.experimental import multihost_utils
+name, host = os.environ["NAME"], int(os.environ["JOB_COMPLETION_INDEX"])
+address = os.environ["JAX_COORDINATOR_ADDRESS"]
+jax.distributed.initialize(address, 2, host, cluster_detection_method="deactivate")
+multihost_utils.process_allgather(0)
+with open(f"{name}.{host}", "a") as file: print(started, time.time(), file=file)
+time.sleep(3600)
+"""
+_COMMAND = ["python", "-c", _TRAINER]
 
 
 def measure(namespace: Namespace) -> None:
