@@ -66,7 +66,7 @@ def _ours(run: Callable[[Program], Contender], program: Program, *title: str) ->
     with run(replace(program, keeps_programs=False)) as job:
         runs = _suffer(job, CRASH)
     cold = mean(recovery.start.seconds for recovery in runs)
-    _row([*title, "spmdjob, standby off", CRASH], runs, cold)
+    _row([*title, "spmdjob, standby and kept programs off", CRASH], runs, cold)
     with run(replace(program, standby=True)) as job:
         for fault in (CRASH, EXCEPTION):
             _row([*title, "spmdjob", fault], _suffer(job, fault), cold)
