@@ -5,6 +5,7 @@ JobSet's agent is the container's entry point. As a sidecar it would need Kubern
 
 import os
 import shlex
+import time
 
 from benchmarks._faults.cluster import ClusterJob, field
 from tests.cluster.client import Cluster
@@ -48,6 +49,22 @@ class JobSet(ClusterJob):
         }
         jobsets = f"/apis/{_API}/namespaces/{self.namespace.name}/jobsets"
         self.create(jobsets, apiVersion=_API, kind="JobSet", spec=spec)
+
+    def recover(self) -> None:
+        """However short the back-off, the kubelet of 1.34 looks at a delayed container again only
+        after 10 s or more, or when its pod changes. So change it. No first restart is delayed."""
+        faults = len(self.notes.faults())
+
+        def nudge() -> bool:
+            pods = self.pods()
+            late = [p for p in pods if p["status"]["containerStatuses"][0]["restartCount"] < faults]
+            change = {"metadata": {"annotations": {"nudged": str(time.time())}}}
+            for name in (pod["metadata"]["name"] for pod in late):
+                self.cluster.send("PATCH", f"{self.namespace.core}/pods/{name}", change)
+            return not late
+
+        if faults > 1:
+            self.until(nudge)
 
     def _let_the_agent_in(self) -> None:
         rbac = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{self.namespace.name}"
