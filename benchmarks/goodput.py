@@ -80,13 +80,13 @@ def _run(job: Contender, first: float) -> Result:
 
 
 def _midway(job: Contender, moment: float) -> int:
-    """The first step from this moment that lies midway between two checkpoints.
+    """The first new step from this moment that lies midway between two checkpoints.
 
     A fault there loses what a random one loses on average, so a few faults are enough.
     """
     time.sleep(max(0, moment - time.time()))
     # The request must be there before the step is.
-    soon = job.notes.steps()[-1].step + 2
+    soon = max(step.step for step in job.notes.steps()) + 2
     return soon + (CHECKPOINT_EVERY // 2 - 1 - soon) % CHECKPOINT_EVERY
 
 

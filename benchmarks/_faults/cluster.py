@@ -24,7 +24,9 @@ class ClusterJob(Contender):
         super().__init__(program, namespace.folder / self.name)
 
     def template(self, main: dict[str, Any], **pod: Any) -> dict[str, Any]:
-        main = main | {"workingDir": f"/shared/{self.name}"}
+        # The same for all. A pod that asks for no CPU is starved beside one that asks for some.
+        resources = {"requests": {"cpu": "100m"}}
+        main = main | {"workingDir": f"/shared/{self.name}", "resources": resources}
         template = self.namespace.template(main, terminationGracePeriodSeconds=self._grace, **pod)
         return template | {"metadata": {"labels": {"benchmark": self.name}}}
 
