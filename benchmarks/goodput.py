@@ -28,6 +28,7 @@ class Result(NamedTuple):
     recoveries: list[Recovery]
     # Where the next fault would have come, so that only whole periods are counted.
     end: Step
+    steps: list[Step]
 
     @property
     def seconds(self) -> float:
@@ -57,8 +58,7 @@ def main() -> None:
         # Its turn comes last, and its steps until then give the unbroken rate.
         jobs[_BASELINE] = IndexedJob(namespace, program)
         began, results = _race(list(jobs.values()))
-        first_fault = results[-1].recoveries[0].fault
-        steps = jobs[_BASELINE].notes.steps()
+    first_fault, steps = results[-1].recoveries[0].fault, results[-1].steps
     unbroken = _rate([step for step in steps if began <= step.time <= first_fault.time])
     _report(dict(zip(jobs, results, strict=True)), unbroken)
 
@@ -76,7 +76,7 @@ def _run(job: Contender, first: float) -> Result:
     last = _midway(job, first + FAULTS * PERIOD)
     end = job.until(lambda: next((step for step in job.notes.steps() if step.step == last), None))
     # A fault comes half-way through the next step.
-    return Result(recoveries, Step(end.step, end.time + STEP_SECONDS / 2))
+    return Result(recoveries, Step(end.step, end.time + STEP_SECONDS / 2), job.notes.steps())
 
 
 def _midway(job: Contender, moment: float) -> int:
