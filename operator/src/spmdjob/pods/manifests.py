@@ -163,6 +163,8 @@ def _main_container(job: SPMDJob, host: HostId, attempt: int) -> Json:
     private = [
         _reference(SECRET_VARIABLE, secretKeyRef={"name": _secret_name(job), "key": "secret"}),
         _reference(POD_UID_VARIABLE, fieldRef={"fieldPath": "metadata.uid"}),
+        # A copy of a host's snapshots is kept on another node.
+        _reference("SPMD_NODE", fieldRef={"fieldPath": "spec.nodeName"}),
     ]
     env = {entry["name"]: entry for entry in [*injected, *private, *map(_declared, declared)]}
     return {

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import logging
 import operator
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from spmd.arguments import whole_number
+from spmd.arguments import whole_number, whole_number_or_none
 from spmd.checkpoints.folder import StepFolder
 from spmd.checkpoints.leaves import require_same_everywhere
 from spmd.checkpoints.reading import Read, newest_whole
 from spmd.checkpoints.sharing import require_shared
+from spmd.checkpoints.snapshots.image import Cutter
+from spmd.checkpoints.snapshots.keeper import Snapshots
 from spmd.checkpoints.writer import Team, Writer
 from spmd.loop.notice import SyncPoint
 from spmd.loop.orders import order_changes
@@ -73,13 +76,22 @@ class BaseCheckpointer:
         loop: TrainingLoop,
         every: int,
         sync_point: SyncPoint | None = None,
+        snapshot_every: int | None = None,
+        cutter: Cutter | None = None,
     ) -> None:
         self._storage, self._peers, self._loop = storage, peers, loop
         self._every = whole_number("every", every, 1)
+        self._snapshot_every = whole_number_or_none("snapshot_every", snapshot_every, 1)
         require_shared(storage.folder.path, peers)
         latest = storage.folder.latest_step()
         self._writer = Writer(storage.folder, peers, latest)
-        peers.agree("a Checkpointer", {"every": every, "the latest checkpoint": latest})
+        settings = {"every": every, "snapshot_every": snapshot_every}
+        peers.agree("a Checkpointer", {**settings, "the latest checkpoint": latest})
+        self._snapshots: Snapshots | None = None
+        if snapshot_every and cutter:
+            self._snapshots = Snapshots(cutter, peers, str(storage.folder.path), os.environ)
+        # The step of the snapshot that the run resumed from.
+        self._snapshot: int | None = None
         self._given: int | None = None
         self._unsaved: _Unsaved | None = None
         self._order: DataOrder | None = None
@@ -101,14 +113,26 @@ class BaseCheckpointer:
         The state comes back laid out like `initial`, whatever mesh saved it. Unless they are
         allowed, a dtype that would change a value is refused, and so is data that then starts
         from that step in another order than the checkpoint's.
+
+        A snapshot that is newer than the checkpoints takes their place, until the first `save`.
         """
-        if (newest := self._writer.newest()) is None:
-            return initial, 0
+        newest, snapshots = self._writer.newest(), self._snapshots
+        if snapshots:
+            snapshots.look()
         read = partial(self._storage.read, like=initial, allow_cast=allow_cast)
-        found = newest_whole(self._storage.folder, self._peers, newest, read)
-        self._writer.resume_from(found.step, found.damaged)
+        rival = partial(snapshots.newer_than, initial, allow_cast) if snapshots else lambda _: None
+        found = newest_whole(self._storage.folder, self._peers, newest, read, rival)
+        why = snapshots.end_restore(found) if snapshots else ""
+        self._snapshot = None
+        if found is None:
+            self._loop.resumes("Nothing", 0, why)
+            return initial, 0
+        self._loop.resumes(found.origin, found.step + 1, why)
+        self._writer.resume_from(found.stored, list(found.damaged))
         self._order, self._order_is_binding = found.order, not allow_data_change
         self._given = self._unsaved = None
+        if found.step != found.stored:
+            self._snapshot, self._unsaved = found.step, _Unsaved(found.step, found.held)
         return found.state, found.step + 1
 
     def save(self, step: int, state: Any) -> bool:
@@ -123,7 +147,9 @@ class BaseCheckpointer:
         if order is not None:
             self._require_same_order(order)
             self._order, self._order_is_binding = order, False
+        # A checkpoint that was due before the snapshot, and never committed, is made up for now.
         previous = self._saved if self._given is None else self._given
+        last_trained = self._resumed if self._given is None else self._given
         if step != self._saved:
             unsaved = _Unsaved(step, self._storage.hold(state))
             if self._given is None:
@@ -134,6 +160,9 @@ class BaseCheckpointer:
         self._given = step
         due = _is_due(previous, step, self._every)
         self._loop.stop_if_asked(self._saver)
+        if self._snapshots and self._snapshot_every and self._unsaved:
+            wanted = _is_due(last_trained, step, self._snapshot_every)
+            self._snapshots.offer(step, self._unsaved.held, self._order, is_due=wanted)
         if due:
             self._write()
         return due
@@ -151,6 +180,8 @@ class BaseCheckpointer:
                 )
             self._write()
             self._writer.wait()
+            if self._snapshots:
+                self._snapshots.finish()
         finally:
             self._let_go()
 
@@ -168,10 +199,16 @@ class BaseCheckpointer:
     def _saved(self) -> int | None:
         return self._writer.saved
 
+    @property
+    def _resumed(self) -> int | None:
+        return self._saved if self._snapshot is None else self._snapshot
+
     def _let_go(self) -> None:
         if not self._closed:
             self._closed, self._unsaved = True, None
             self._loop.remove_saver(self._saver)
+            if self._snapshots:
+                self._snapshots.close()
             self._writer.close()
 
     def _write(self) -> None:
@@ -212,10 +249,11 @@ class BaseCheckpointer:
                     f"save() was given step {step} after step {self._given}; count steps across "
                     "epochs, as a Loader with `epochs` does"
                 )
-        elif self._saved is not None and step <= self._saved:
+        elif self._resumed is not None and step <= self._resumed:
+            holder = self._storage.folder.path if self._snapshot is None else "a snapshot"
             raise ValueError(
-                f"save() was given step {step}, but {self._storage.folder.path} "
-                f"already holds step {self._saved}; pass the step from restore() as start_step, "
+                f"save() was given step {step}, but {holder} "
+                f"already holds step {self._resumed}; pass the step from restore() as start_step, "
                 "or use another folder"
             )
 
@@ -224,11 +262,11 @@ class BaseCheckpointer:
             return
         if changes := order_changes(self._order, order):
             raise ValueError(
-                f"resuming after step {self._saved} would repeat some rows and skip others: "
+                f"resuming after step {self._resumed} would repeat some rows and skip others: "
                 f"{'; '.join(changes)}. Change it back, or pass restore() allow_data_change=True"
             )
 
     def _data_starts(self, order: DataOrder, step: int) -> None:
         # Data that starts elsewhere is for something else, such as evaluation.
-        if step - 1 == self._saved:
+        if step - 1 == self._resumed:
             self._require_same_order(order)

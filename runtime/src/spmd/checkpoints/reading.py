@@ -34,7 +34,12 @@ class Found(NamedTuple):
     step: int
     state: Any
     order: DataOrder | None
-    damaged: list[int]
+    # The newest checkpoint that is not known to be damaged. It is older than a snapshot's step.
+    stored: int | None
+    damaged: tuple[int, ...] = ()
+    origin: str = "Checkpoint"
+    # The handle on a state that no checkpoint has.
+    held: Any = None
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -45,23 +50,31 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def newest_whole(
-    folder: StepFolder, peers: Peers, newest: int, read: Callable[[int], Read]
-) -> Found:
+    folder: StepFolder,
+    peers: Peers,
+    newest: int | None,
+    read: Callable[[int], Read],
+    rival: Callable[[int | None], Found | None],
+) -> Found | None:
+    """None if nothing was saved. `rival` gives a state that is newer than a step, if it has one."""
     damage: dict[int, str] = {}
-    step: int | None = newest
-    while step is not None:
-        try:
-            state, order = _restore(peers, step, read)
-        except DamageError as error:
-            damage[step] = str(error)
-        else:
+    step = newest
+    while (found := rival(step)) or step is not None:
+        if found is None and step is not None:
+            try:
+                found = Found(step, *_restore(peers, step, read), stored=step)
+            except DamageError as error:
+                damage[step] = str(error)
+        if found is not None:
             if peers.leads:
                 for bad, how in damage.items():
                     message = "%s is damaged (%s). Resuming from step %d instead"
-                    _log.warning(message, folder.place(bad), how, step)
-            return Found(step, state, order, list(damage))
+                    _log.warning(message, folder.place(bad), how, found.step)
+            return found._replace(damaged=tuple(damage))
         step = folder.latest_step(before=step)
         peers.agree("an older checkpoint", {"the checkpoint before a damaged one": step})
+    if not damage:
+        return None
     faults = name_some([f"step {bad} ({how})" for bad, how in damage.items()], "; ")
     raise DamageError(
         f"no checkpoint in {folder.path} is whole: {faults}. Bring one back from a copy, or use "

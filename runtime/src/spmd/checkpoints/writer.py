@@ -65,7 +65,7 @@ class Writer:
             )
         return self.saved
 
-    def resume_from(self, step: int, damaged: list[int]) -> None:
+    def resume_from(self, step: int | None, damaged: list[int]) -> None:
         """Damaged steps are set aside once this job has the folder. A reader changes nothing."""
         self.saved, self._damaged = step, damaged
 

@@ -23,6 +23,8 @@ class Checkpointer(BaseCheckpointer):
       directory: a folder or bucket that all hosts share; by default the manifest's checkpointDir.
       every: steps between saves. With 100, they follow steps 99, 199 and so on.
       keep: how many checkpoints to keep; None keeps all.
+      snapshot_every: steps between copies of the state to the hosts' memory, from which the job's
+        next attempt resumes if they are newer than the last checkpoint; None takes none.
     """
 
     def __init__(
@@ -31,9 +33,11 @@ class Checkpointer(BaseCheckpointer):
         *,
         every: int = 100,
         keep: int | None = 3,
+        snapshot_every: int | None = None,
     ) -> None:
         try:
             from spmd.jax._orbax import OrbaxStorage
+            from spmd.jax._snapshots import JaxCutter
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
                 f"Checkpointer needs Orbax ({error}); run `pip install orbax-checkpoint`, "
@@ -42,4 +46,5 @@ class Checkpointer(BaseCheckpointer):
         keep = whole_number_or_none("keep", keep, 1)
         peers = peers_of(range(jax.process_count()))
         storage = OrbaxStorage(checkpoint_directory(directory), keep)
-        super().__init__(storage, peers, current_loop(), every, sync_point())
+        snapshots = (snapshot_every, JaxCutter(storage.hold))
+        super().__init__(storage, peers, current_loop(), every, sync_point(), *snapshots)

@@ -83,7 +83,7 @@ def pack(state: Any) -> Packed:
     tree, values, stored = {}, {}, {}
     for leaf in leaves:
         name = leaf.dotted if is_nested else leaf.quoted
-        tree[name] = stored[leaf.shown] = _storable(leaf)
+        tree[name] = stored[leaf.shown] = storable(leaf)
         if entry := _table_entry(name, tree[name]):
             tree[name], values[name], stored[leaf.shown] = None, entry, entry
     if is_nested:
@@ -129,7 +129,7 @@ def is_on_the_mesh(leaf: Any) -> bool:
     return jax.process_count() == 1 or not sharding.is_fully_addressable
 
 
-def _storable(leaf: Leaf) -> Any:
+def storable(leaf: Leaf) -> Any:
     value, kind = leaf.value, type(leaf.value).__name__
     if re.search(r" at 0x[0-9a-f]+>\]", leaf.shown):
         raise cannot_hold(leaf.shown, "under a key with no lasting name", "use text as the key")

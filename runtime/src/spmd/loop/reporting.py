@@ -6,11 +6,13 @@ which `spmd_supervisor.protocol.notes` reads, are a stored format.
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 
 _FOLDER_VARIABLE = "SPMD_NOTES_DIR"
+_NOTE_CHARACTERS = 300
 
 
 class Reporter:
@@ -19,6 +21,7 @@ class Reporter:
         self._notes: dict[str, int | None] = {}
         self._count = 0
         self._input_wait = 0.0
+        self._has_resumed = False
 
     def progress(self, step: int, waited_seconds: float) -> None:
         """A batch has been handed to the script, and the job is at this step.
@@ -36,6 +39,18 @@ class Reporter:
     def interruption(self) -> None:
         """The exit 0 that follows is a stop after SIGTERM, which the supervisor may not know of."""
         self._note("interrupted")
+
+    def resume(self, origin: str, step: int, why: str) -> None:
+        """Only the first restore counts, so a later one must not replace it before it is read."""
+        if self._has_resumed:
+            return
+        self._has_resumed = True
+        fields = {"origin": origin, "step": step, "note": " ".join(why.split())[:_NOTE_CHARACTERS]}
+        with suppress(KeyError, OSError):
+            path = os.path.join(self._environ[_FOLDER_VARIABLE], "resumed")
+            with open(draft := f"{path}.{os.getpid()}.draft", "w") as file:
+                json.dump(fields, file)
+            os.replace(draft, path)
 
     def _note(self, name: str) -> int | None:
         if name not in self._notes:

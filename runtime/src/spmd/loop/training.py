@@ -70,6 +70,10 @@ class TrainingLoop:
         self._passes.was_trained(step)
         return combined(self._passes.orders_of(step))
 
+    def resumes(self, origin: str, step: int, why: str) -> None:
+        """The state is from there, and this step comes next. `why` says why from no snapshot."""
+        self._reporter.resume(origin, step, why)
+
     def add_saver(
         self,
         peers: Peers,

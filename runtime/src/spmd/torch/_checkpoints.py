@@ -14,6 +14,7 @@ from spmd.checkpoints.reading import DamageError
 from spmd.loop.current import current_loop
 from spmd.torch import _state
 from spmd.torch._folder import Folder
+from spmd.torch._snapshots import TorchCutter
 from spmd.torch._start import joined
 from spmd.torch._storage import DistributedStorage
 from spmd.torch._tensors import TensorFiles
@@ -30,6 +31,8 @@ class Checkpointer(BaseCheckpointer):
       directory: a folder or bucket that all hosts share; by default the manifest's checkpointDir.
       every: steps between saves. With 100, they follow steps 99, 199 and so on.
       keep: how many checkpoints to keep; None keeps all.
+      snapshot_every: steps between copies of the state to the hosts' memory, from which the job's
+        next attempt resumes if they are newer than the last checkpoint; None takes none.
     """
 
     def __init__(
@@ -38,11 +41,13 @@ class Checkpointer(BaseCheckpointer):
         *,
         every: int = 100,
         keep: int | None = 3,
+        snapshot_every: int | None = None,
     ) -> None:
         keep = whole_number_or_none("keep", keep, 1)
         peers = joined().peers()
         storage = DistributedStorage(checkpoint_directory(directory), keep)
-        super().__init__(storage, peers, current_loop(), every)
+        snapshots = (snapshot_every, TorchCutter(storage))
+        super().__init__(storage, peers, current_loop(), every, None, *snapshots)
 
 
 def read_checkpoint(

@@ -41,13 +41,13 @@ class DistributedStorage:
     def __init__(self, directory: str, keep: int | None) -> None:
         self.folder = Folder(directory, keep)
         # A group of its own, since the writing thread's collectives would mix with the script's.
-        self._group = dist.new_group(backend="gloo")
+        self.group = dist.new_group(backend="gloo")
         self._updates: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
     def read(self, step: int, like: Any, allow_cast: bool) -> Read:
         # First, because the other hosts' devices may need this one's, whatever it finds.
-        _compute_everything()
-        place, files = self.folder.place(step), TensorFiles(self.folder, step, self._group)
+        compute_everything()
+        place, files = self.folder.place(step), TensorFiles(self.folder, step, self.group)
         if not self.folder.looks_ours(step):
             raise another_model(place, ["no Checkpointer saved it"])
         saved, notes = self.folder.outline(step), self.folder.notes(step)
@@ -57,7 +57,7 @@ class DistributedStorage:
             refuse_casts(place, _state.lossy_casts(saved, places))
 
         def put_in_place() -> Any:
-            _compute_everything()
+            compute_everything()
             files.read(places)
             state = _state.load(like, _state.filled(saved, places), allow_cast)
             torch_xla.sync()
@@ -108,8 +108,8 @@ class DistributedStorage:
     ) -> Callable[[], None]:
         def write() -> None:
             seeds = [None] * dist.get_world_size()
-            dist.all_gather_object(seeds, packed.random_seed, self._group)
-            TensorFiles(self.folder, step, self._group).write(packed.shards, team.give_up)
+            dist.all_gather_object(seeds, packed.random_seed, self.group)
+            TensorFiles(self.folder, step, self.group).write(packed.shards, team.give_up)
             team.meet()
             if dist.get_rank() == 0:
                 team.before_commit()
@@ -120,7 +120,7 @@ class DistributedStorage:
         return write
 
 
-def _compute_everything() -> None:
+def compute_everything() -> None:
     """A tensor has no shards until it is computed, and asking for them sooner is an error."""
     torch_xla.sync()
     xm.wait_device_ops()

@@ -1,19 +1,49 @@
-"""Memory for snapshots, which outlives each attempt."""
+"""Memory for snapshots, which outlives each attempt.
+
+It is files with no name, which a process opens through /proc. They are empty until `spmd` fills
+them, count against the memory of whoever does, and vanish with the supervisor however it ends.
+An image's `spmd` may be of another release, so the variables and the files' names are stored forms.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import os
+import sys
 from collections.abc import Mapping
 
 from spmd_supervisor.protocol import wire
-from spmd_supervisor.protocol.setup import Setup
+from spmd_supervisor.protocol.setup import SECRET_VARIABLE, Setup
+
+# The folder of our descriptors, that of the hosts' key, and then those of the process's buffers.
+_MEMORY_VARIABLE = "SPMD_SNAPSHOT_MEMORY"
+_DISTRUST_VARIABLE = "SPMD_DISTRUST_SNAPSHOTS"
+_NAME = "spmd-snapshots"
+# Four for each of three Checkpointers.
+_BUFFERS = 12
 
 
 class KeptSnapshots:
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+        self._files: list[int] = []
+        if sys.platform == "linux":
+            try:
+                for _ in range(1 + _BUFFERS * setup.processes):
+                    self._files.append(os.memfd_create(_NAME))
+                # Not in a variable, since scripts print those.
+                secret = os.environ[SECRET_VARIABLE]
+                os.write(self._files[0], hashlib.sha256(f"snapshots:{secret}".encode()).digest())
+            except (AttributeError, OSError):  # Python was built without it, or it is forbidden.
+                self.close()
 
     def variables(self, order: wire.Order, index: int, env: Mapping[str, str]) -> dict[str, str]:
-        return {}
+        variables = {_DISTRUST_VARIABLE: "1"} if order.distrust_snapshots else {}
+        if self._files:
+            key, *buffers = self._files
+            own = buffers[index * _BUFFERS : (index + 1) * _BUFFERS]
+            variables[_MEMORY_VARIABLE] = " ".join(map(str, [f"/proc/{os.getpid()}/fd", key, *own]))
+        return variables
 
     def close(self) -> None:
-        pass
+        while self._files:
+            os.close(self._files.pop())

@@ -1,0 +1,75 @@
+"""Which snapshot a job resumes from, given what each process holds. No I/O."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from spmd.checkpoints.snapshots.shelf import Label
+from spmd.wording import name_some
+
+# A bad state may let each attempt take one more snapshot before it fails, and that looks like
+# progress. A snapshot this few steps after a resume gets one more strike than the one resumed from.
+_FEW_STEPS, _MOST_STRIKES = 2, 2
+
+# A process, and the number of one of its buffers.
+Source = tuple[int, int]
+
+
+class Choice(NamedTuple):
+    """`step` is None if no snapshot will do. `why` then explains a resume from before `newest`."""
+
+    step: int | None
+    newest: int | None
+    why: str = ""
+    strikes: int = 0
+    # For each process, where its shards are.
+    sources: Sequence[Source] = ()
+
+
+def strikes_at(step: int, resumed: Choice | None) -> int:
+    if resumed is None or resumed.step is None or step - resumed.step > _FEW_STEPS:
+        return 0
+    return resumed.strikes + 1
+
+
+def choose(shelves: Sequence[Sequence[Label | None]]) -> Choice:
+    """The newest step of which every process's shards are whole somewhere."""
+    by_step: dict[int, dict[Source, Label]] = defaultdict(dict)
+    for process, labels in enumerate(shelves):
+        for number, label in enumerate(labels):
+            if label is not None:
+                by_step[label.step][process, number] = label
+    newest, why = max(by_step, default=None), "no host holds a snapshot"
+    for step, held in sorted(by_step.items(), reverse=True):
+        if others := {label.processes for label in held.values()} - {len(shelves)}:
+            why = f"the snapshots are of {min(others)} processes, and this job has {len(shelves)}"
+            continue
+        sources = _sources(held, len(shelves))
+        if lost := [f"process {at}" for at, source in enumerate(sources) if source is None]:
+            why = f"no host has a whole snapshot of the shards of {name_some(lost)}"
+            continue
+        if (strikes := max(label.strikes for label in held.values())) > _MOST_STRIKES:
+            why = (
+                f"{strikes} attempts in a row ended within {_FEW_STEPS} steps of a snapshot, "
+                "which may hold what made them fail"
+            )
+            break
+        return Choice(step, newest, "", strikes, list(filter(None, sources)))
+    return Choice(None, newest, why)
+
+
+def _sources(held: dict[Source, Label], processes: int) -> list[Source | None]:
+    own: dict[int, Source] = {}
+    by_owners: dict[int, list[Source]] = defaultdict(list)
+    for source, label in held.items():
+        by_owners[owners := int(label.owners, 16)].append(source)
+        if owners >> source[0] & 1:
+            own.setdefault(source[0], source)
+
+    def from_a_peer(process: int) -> Source | None:
+        holders = next((h for owners, h in by_owners.items() if owners >> process & 1), None)
+        return holders[process % len(holders)] if holders else None
+
+    return [own.get(process) or from_a_peer(process) for process in range(processes)]

@@ -1,0 +1,238 @@
+"""Taking snapshots beside the training loop.
+
+Each snapshot is a *turn*: a process fills one of its two buffers, sends that to its keeper, and
+then holds a round with all the others. The step is *safe* once that round has ended. No turn starts
+before the last has ended, and none touches a buffer that holds the safe step. So however far one
+host runs ahead, and whichever one is lost, that step is whole.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import queue
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from spmd.checkpoints.snapshots import planning
+from spmd.checkpoints.snapshots.image import Image, Unusable
+from spmd.checkpoints.snapshots.link import FAILURES, Address, Link, Port
+from spmd.checkpoints.snapshots.shelf import Buffer, Label, Shelf, spare
+from spmd.peers.group import Left, Peers
+from spmd.threads import join, started
+from spmd_supervisor.joining import memory
+
+_log = logging.getLogger("spmd")
+
+# Room for a state that grows a little, such as by a list of losses.
+_SLACK_BYTES = 2**20
+_REDIAL_SECONDS = 300.0
+
+
+class _Plan(NamedTuple):
+    """For each process: the first that has the same shards, its keeper, and the copy it keeps."""
+
+    firsts: Sequence[int]
+    keepers: Sequence[Address | None]
+    copies: Sequence[int]
+
+
+class Taker:
+    """All hosts make the same calls, and all raise Unusable at the same one."""
+
+    def __init__(
+        self, shelf: Shelf, port: Port | None, peers: Peers, environ: Mapping[str, str]
+    ) -> None:
+        self._shelf, self._port, self._peers, self._environ = shelf, port, peers, environ
+        self._aside = peers.aside()
+        self.safe: int | None = None
+        self._plan: _Plan | None = None
+        self._owners, self._capacity = "", 0
+        self._link: Link | None = None
+        self._dial_at = 0.0
+        self._turn: Future[None] | None = None
+        self._work: queue.SimpleQueue[tuple[Future[None], Callable[[], None]] | None]
+        self._work = queue.SimpleQueue()
+        self._thread = started("spmd-snapshot", self._run)
+
+    def wait(self) -> None:
+        """For the last turn. Raises Left if another host has closed its Checkpointer."""
+        if self._turn is not None:
+            self._turn.result()
+
+    def take(self, cut: Callable[[], Image], step: int | None, strikes: int) -> None:
+        """With no step, it only makes room."""
+        self.wait()
+        image, problem = None, ""
+        try:
+            image = cut()
+        except Unusable as error:
+            problem = str(error)
+        if self._plan is None:
+            self._prepare(image, problem)
+        if step is None:
+            return
+        buffer, label = spare(self._shelf.own, self.safe), None
+        if image is None or image.size > self._capacity:
+            image = None
+        else:
+            shelf, count = self._shelf, len(self._peers.members)
+            label = Label(shelf.job, shelf.folder, count, step, self._owners, strikes, image.size)
+            if not image.is_private:
+                _write(buffer, image, label)
+        self._turn = Future()
+        self._work.put((self._turn, partial(self._finish_turn, buffer, image, label, problem)))
+
+    def close(self) -> None:
+        """It needs no other host. A copy into this host's own memory gets time to end."""
+        self._dial_at = math.inf
+        if self._aside is not None:
+            self._aside.cancel()
+        if (link := self._link) is not None:
+            link.interrupt()
+        self._work.put(None)
+        join(self._thread)
+        self._hang_up()
+
+    def _prepare(self, image: Image | None, problem: str) -> None:
+        self._shelf.keep_only(self.safe)
+        self._hang_up()
+        member = None if image is None else self._as_member(image)
+        post = [problem, member, self._port and self._port.address]
+        problem, fields = self._peers.settle("the room for snapshots", post, _make_plan)
+        if problem or member is None:
+            raise Unusable(problem)
+        plan, process = _Plan(*fields), self._peers.process
+        try:
+            for buffer in self._shelf.own:
+                buffer.reserve(member.size)
+            for buffer in self._shelf.copies if plan.copies[process] else ():
+                buffer.reserve(plan.copies[process])
+        except OSError as error:
+            problem = f"{self._peers.host} was refused the memory ({error}); give it more"
+        if problem := self._peers.settle("the memory for snapshots", problem, first_problem):
+            raise Unusable(problem)
+        alike = (at for at, first in enumerate(plan.firsts) if first == plan.firsts[process])
+        self._plan, self._capacity = plan, member.size
+        self._owners = hex(sum(1 << at for at in alike))
+
+    def _as_member(self, image: Image) -> planning.Member:
+        name, room = socket.gethostname(), memory.room()
+        physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        free, limit = room or (physical, physical)
+        slice_id, node = self._environ.get("SPMD_SLICE_ID", "0"), self._environ.get("SPMD_NODE")
+        return planning.Member(
+            host=f"{slice_id}-{self._environ.get('SPMD_HOST_ID', self._peers.process)}",
+            node=node or name,
+            slice=slice_id,
+            likeness=image.likeness,
+            size=image.size + _SLACK_BYTES,
+            # A checkpoint that is being written has a copy too.
+            passing=image.size * (2 if image.is_private else 1),
+            capacities=[buffer.capacity for buffer in self._shelf.buffers],
+            # Pods with no limit share their node's memory.
+            pool=node if node and limit >= physical else name,
+            free=free,
+            limit=limit,
+        )
+
+    def _run(self) -> None:
+        with self._aside or nullcontext():
+            while work := self._work.get():
+                try:
+                    work[1]()
+                except BaseException as error:
+                    work[0].set_exception(error)
+                    return
+                work[0].set_result(None)
+
+    def _finish_turn(
+        self, buffer: Buffer, image: Image | None, label: Label | None, problem: str
+    ) -> None:
+        plan, process, trouble = self._plan, self._peers.process, None
+        assert plan is not None
+        if image is not None and label is not None:
+            if image.is_private:
+                _write(buffer, image, label)
+            trouble = self._send(buffer, plan.keepers[process])
+        post = [problem, plan.firsts[process], image and image.likeness]
+        if self._aside is None:
+            problem, went_to_plan = _judge_turn({self._peers.host: post})
+        else:
+            problem, went_to_plan = self._aside.settle("a snapshot", post, _judge_turn)
+        if problem:
+            raise Unusable(problem)
+        if not (went_to_plan and label):
+            self._shelf.keep_only(self.safe)
+            self._plan = None
+            return
+        self.safe = label.step
+        if trouble:  # Only now is it known that the keeper has not simply died.
+            _log.warning("%s", trouble)
+        for unused in () if plan.copies[process] else self._shelf.copies:
+            unused.free()
+
+    def _send(self, buffer: Buffer, keeper: Address | None) -> str | None:
+        if keeper is None or self._port is None or time.monotonic() < self._dial_at:
+            return None
+        try:
+            self._link = self._link or self._port.dial(keeper)
+            self._link.push(buffer, self.safe)
+        except FAILURES as error:
+            self._hang_up()
+            self._dial_at = time.monotonic() + _REDIAL_SECONDS
+            return (
+                f"{self._peers.host} cannot copy its snapshots to {keeper[0]} port {keeper[1]} "
+                f"({error}), so they would be lost with it; let the job's hosts reach each other "
+                f"on any port. It tries again in {_REDIAL_SECONDS:.0f} s"
+            )
+        return None
+
+    def _hang_up(self) -> None:
+        link, self._link = self._link, None
+        if link is not None:
+            link.close()
+
+    def settle_down(self) -> None:
+        """Waits for the last turn, whatever has become of it."""
+        with suppress(Unusable, Left):
+            self.wait()
+
+
+def _write(buffer: Buffer, image: Image, label: Label) -> None:
+    buffer.erase()
+    image.write(buffer.body(image.size))
+    buffer.seal(label)
+
+
+def first_problem(problems: dict[str, str]) -> str:
+    return next(filter(None, problems.values()), "")
+
+
+def _make_plan(posts: dict[str, Any]) -> tuple[str, _Plan | None]:
+    problems, fields, addresses = zip(*posts.values())
+    if any(problems):
+        return next(filter(None, problems)), None
+    members = [planning.Member(*each) for each in fields]
+    keepers = planning.keepers(members)
+    copies = planning.copy_sizes(members, keepers)
+    try:
+        planning.require_room(members, copies)
+    except Unusable as error:
+        return str(error), None
+    first_of: dict[str, int] = {}
+    firsts = [first_of.setdefault(member.likeness, at) for at, member in enumerate(members)]
+    return "", _Plan(firsts, [None if at is None else addresses[at] for at in keepers], copies)
+
+
+def _judge_turn(posts: dict[str, Any]) -> tuple[str, bool]:
+    """A state that has outgrown its buffers, or replicas that have parted, need a new plan."""
+    problems, firsts, likenesses = zip(*posts.values())
+    are_alike = len(set(zip(firsts, likenesses))) == len(set(firsts))
+    return next(filter(None, problems), ""), all(likenesses) and are_alike

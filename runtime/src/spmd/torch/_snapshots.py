@@ -1,0 +1,123 @@
+"""A PyTorch state as the pieces that this process holds, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
+from numpy.typing import NDArray
+
+from spmd.checkpoints.leaves import refuse_casts
+from spmd.checkpoints.snapshots import values
+from spmd.checkpoints.snapshots.image import Cut, Pieces, Restored, Unusable, bounds_of
+from spmd.torch import _internals, _state
+from spmd.torch._storage import DistributedStorage, compute_everything
+
+_NAMED = (torch.dtype, torch.layout, torch.qscheme)
+
+
+class TorchCutter:
+    def __init__(self, storage: DistributedStorage) -> None:
+        self._storage = storage
+
+    def cut(self, held: Any) -> Cut:
+        pieces: list[NDArray[Any]] = []
+        tensors: list[tuple[torch.Tensor, dict[str, Any]]] = []
+
+        def describe(leaf: Any) -> dict[str, Any]:
+            if isinstance(leaf, torch.Tensor):
+                tensors.append((leaf, {"tensor": str(leaf.dtype), "shape": list(leaf.shape)}))
+                return tensors[-1][1]
+            if type(leaf) is np.ndarray and np.dtype(leaf.dtype.str) == leaf.dtype != object:
+                pieces.append(leaf)
+                return {"array": leaf.dtype.str, "shape": leaf.shape, "first": len(pieces) - 1}
+            if isinstance(leaf, (*_NAMED, torch.device)):
+                return {"device" if isinstance(leaf, torch.device) else "name": str(leaf)}
+            raise Unusable(f"the state has a {type(leaf).__name__}, which they cannot hold")
+
+        state = values.encode(held.values, describe)
+        xm.wait_device_ops()  # For the step that `hold` set going.
+        copies = _internals.copy_to_host({str(at): pair[0] for at, pair in enumerate(tensors)})
+        for (tensor, entry), copy in zip(tensors, copies.values()):
+            if isinstance(copy, torch.Tensor):
+                blocks = {bounds_of(..., tensor.shape): copy}
+            else:
+                blocks = {bounds_of(s.indices, tensor.shape): s.data for s in copy.shards}
+            entry.update(first=len(pieces), bounds=sorted(blocks))
+            pieces += [_as_numpy(blocks[bounds], bounds) for bounds in entry["bounds"]]
+        return Cut({"state": state, "seed": held.random_seed}, pieces, True)
+
+    def fit(
+        self, description: Any, pieces: list[NDArray[np.uint8]], like: Any, allow_cast: bool
+    ) -> Callable[[], Restored]:
+        sources: dict[int, Pieces] = {}
+
+        def hollow(entry: dict[str, Any]) -> Any:
+            if "array" in entry:
+                return pieces[entry["first"]].view(entry["array"]).reshape(entry["shape"]).copy()
+            if "tensor" not in entry:
+                return torch.device(entry["device"]) if "device" in entry else _named(entry["name"])
+            tensor = torch.empty(entry["shape"], dtype=_named(entry["tensor"]), device="meta")
+            own = zip(entry["bounds"], pieces[entry["first"] :])
+            sources[id(tensor)] = Pieces(tensor.shape, f"V{tensor.element_size()}", list(own))
+            return tensor
+
+        saved = values.decode(description["state"], hollow)
+        places = _state.places_to_load(like, saved, "it")
+        if not allow_cast:
+            refuse_casts("it", _state.lossy_casts(saved, places))
+
+        def put_in_place() -> Restored:
+            compute_everything()
+            for name, tensor in _state.tensors(saved).items():
+                self._fill(places[name], sources[id(tensor)], tensor.dtype)
+            state = _state.load(like, _state.filled(saved, places), allow_cast)
+            held = self._storage.hold(state)._replace(random_seed=description["seed"])
+            xm.set_rng_state(held.random_seed)
+            return Restored(state, held)
+
+        return put_in_place
+
+    def _fill(self, place: torch.Tensor, source: Pieces, dtype: torch.dtype) -> None:
+        sharded = xs.wrap_if_sharded(place) if _internals.is_split(place) else None
+        shards = sharded.local_shards if sharded is not None else []
+        blocks = [(shard.data, shard.indices) for shard in shards] or [(place, ...)]
+        # The mesh may be another, or the compiler may have split a tensor in a way of its own.
+        lacks = torch.tensor([not all(source.covers(index) for _, index in blocks)])
+        if self._united(lacks.to(torch.uint8)).item():
+            whole = self._united(_as_bytes(source.block(...))).numpy()
+            source = Pieces(source.shape, source.dtype, [(bounds_of(..., source.shape), whole)])
+        for data, index in blocks:
+            if (block := source.block(index)).size:
+                unpadded = data[tuple(map(slice, block.shape))]
+                unpadded.copy_(_as_bytes(block).view(dtype).reshape(block.shape))
+        if sharded is not None:
+            sharded.load_local_shards_(shards)
+
+    def _united(self, data: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(data, dist.ReduceOp.MAX, self._storage.group)
+        return data
+
+
+def _as_numpy(data: torch.Tensor, bounds: Any) -> NDArray[Any]:
+    """Without its padding, and as elements of raw bytes, since NumPy lacks some dtypes."""
+    kind = f"V{data.element_size()}"
+    flat = data.resolve_conj().resolve_neg().contiguous().as_strided([data.numel()], [1])
+    array = flat.view(torch.uint8).numpy().view(kind).reshape(data.shape)
+    return array[(*(slice(stop - start) for start, stop in bounds), ...)]
+
+
+def _as_bytes(block: NDArray[Any]) -> torch.Tensor:
+    return torch.from_numpy(block.reshape(-1).view(np.uint8))
+
+
+def _named(name: str) -> Any:
+    found = vars(torch).get(name.removeprefix("torch."))
+    if not isinstance(found, _NAMED):
+        raise Unusable(f"PyTorch has no {name}")
+    return found
