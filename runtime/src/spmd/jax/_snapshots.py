@@ -24,7 +24,7 @@ class JaxCutter:
     def __init__(self, hold: Callable[[Any], Any]) -> None:
         self._hold = hold
         # Naming the leaves takes longer than copying a small state, so it is done once.
-        self._structure: Any = None
+        self._structure: Any = jax.tree.structure([])
         self._names: list[tuple[tuple[Any, ...], str]] = []
 
     def cut(self, held: Any) -> Cut:
@@ -79,8 +79,9 @@ def _describe(array: Any, pieces: list[Any]) -> dict[str, Any]:
     first = len(pieces)
     if isinstance(array, jax.Array):
         array = jax.random.key_data(array) if _is_key(array.dtype) else array
-        places, layout = _layout(array.sharding, array.shape)
-        pieces += [array.addressable_data(place) for place in places]
+        devices, layout = _layout(array.sharding, array.shape)
+        shards = {shard.device: shard.data for shard in array.addressable_shards}
+        pieces += [shards[device] for device in devices]
     else:
         layout = {"shape": array.shape, "bounds": [bounds_of(..., array.shape)]}
         pieces.append(array)
@@ -98,10 +99,10 @@ def _name_of(dtype: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(sharding: Any, shape: tuple[int, ...]) -> tuple[list[int], dict[str, Any]]:
+def _layout(sharding: Any, shape: tuple[int, ...]) -> tuple[list[Any], dict[str, Any]]:
     """Which of the local devices' shards to copy, and what to say of them."""
-    indices = sharding.addressable_devices_indices_map(shape).values()
-    places = {bounds_of(index, shape): place for place, index in enumerate(indices)}
+    indices = sharding.addressable_devices_indices_map(shape)
+    places = {bounds_of(index, shape): device for device, index in indices.items()}
     layout: dict[str, Any] = {"shape": shape, "bounds": sorted(places)}
     if isinstance(sharding, NamedSharding):
         layout.update(mesh=_axes(sharding), spec=list(sharding.spec))
