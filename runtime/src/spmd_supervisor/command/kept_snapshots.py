@@ -29,11 +29,11 @@ class KeptSnapshots:
         if sys.platform == "linux":
             try:
                 for _ in range(1 + _BUFFERS * setup.processes):
-                    self._files.append(os.memfd_create(_NAME))
+                    self._files.append(_nameless_file())
                 # Not in a variable, since scripts print those.
                 secret = os.environ[SECRET_VARIABLE]
                 os.write(self._files[0], hashlib.sha256(f"snapshots:{secret}".encode()).digest())
-            except (AttributeError, OSError):  # Python was built without it, or it is forbidden.
+            except (AttributeError, ImportError, OSError):  # `spmd` warns that it has no memory.
                 self.close()
 
     def variables(self, order: wire.Order, index: int, env: Mapping[str, str]) -> dict[str, str]:
@@ -47,3 +47,14 @@ class KeptSnapshots:
     def close(self) -> None:
         while self._files:
             os.close(self._files.pop())
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(_NAME)
+    import ctypes  # Conda builds its Python for a C library that is older than the call.
+
+    if (file := int(ctypes.CDLL(None).memfd_create(_NAME.encode(), 0))) < 0:
+        raise OSError("memfd_create has failed")
+    os.set_inheritable(file, False)
+    return file
