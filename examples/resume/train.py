@@ -3,8 +3,8 @@
     spmdjob run examples/resume/job.yaml --local              # stop it with Ctrl-C
     spmdjob run examples/resume/job.yaml --local --hosts 2    # and it goes on from there
 
-A linear classifier on generated points, with random augmentation, checkpoints, and an evaluation
-that counts each of its 1,001 examples once.
+A linear classifier on generated points, with random augmentation, checkpoints, snapshots in memory,
+and an evaluation that counts each of its 1,001 examples once.
 """
 
 import argparse
@@ -63,7 +63,7 @@ def main():
     mesh = make_mesh()
     weights = jnp.zeros((FEATURES, CLASSES), device=NamedSharding(mesh, P()))
 
-    with Checkpointer(args.directory, every=200) as checkpoints:
+    with Checkpointer(args.directory, every=200, snapshot_every=1) as checkpoints:
         weights, start = checkpoints.restore(weights)
         say(f"Hosts: {jax.process_count()}, steps already done: {start}")
         loader = Loader(

@@ -1,5 +1,7 @@
 """A JAX job on real supervisors resumes from its snapshots, whatever ends an attempt."""
 
+import os
+
 import pytest
 
 from tests.jobs import env
@@ -13,11 +15,12 @@ def test_an_exception_a_kill_in_mid_copy_and_a_lost_host_leave_the_weights_as_th
     job = run(hosts=2, devicesPerHost=2, command=command, env=env(PYTHONPATH=str(ROOT)))
     assert job.ends(0)["attempt"] == 3
     for host in range(2):
-        *resumes, end = read_lines(job.folder / f"facts.{host}")
+        *resumes, left, end = read_lines(job.folder / f"facts.{host}")
         origins = [resume["origin"] for resume in resumes]
         assert origins == ["Nothing", "Snapshot", "Snapshot", "PeerSnapshot"], job.log
         # They failed in steps 5, 11 and 17. The lost host may not have sent its last copy.
         assert [resume["step"] for resume in resumes] in ([0, 5, 11, 17], [0, 5, 11, 16])
         assert end["weights"] == end["unbroken"]
+        assert (left["blocks"], os.path.exists(left["memory"])) == (0, False)
         assert end["on_another_mesh"] == 0
     assert "it is of another mesh, data=4, and this one is fsdp=2 tensor=2" in job.log

@@ -44,7 +44,7 @@ class Shards:
 
     def cut(self, held):
         shard, step, size = held
-        return Cut(shard, [np.full(size, step, np.uint8)], False)
+        return Cut(lambda: (shard, [np.full(size, step, np.uint8)]), False)
 
     def fit(self, description, pieces, like, allow_cast):
         return lambda: Restored((description, *set(pieces[0].tolist())), None)

@@ -87,6 +87,8 @@ with Checkpointer("checkpoints", every=1000, snapshot_every=1) as checkpoints:
             meet_mishap()
         checkpoints.save(step, state)
 
+folder, _, *buffers = os.environ["SPMD_SNAPSHOT_MEMORY"].split()
+record(memory=folder, blocks=sum(os.stat(f"{folder}/{each}").st_blocks for each in buffers))
 unbroken = initial(mesh)
 for _, rows, _ in batches(0):
     unbroken = jax.block_until_ready(train_step(unbroken, rows))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -38,14 +38,15 @@ class JaxCutter:
             try:
                 value = leaf if isinstance(leaf, jax.Array) else _packing.storable(Leaf(keys, leaf))
             except TypeError as error:
-                raise Unusable(str(error)) from None
+                return Cut(functools.partial(_refuse, str(error)), False)
             description[name] = values.encode(value, lambda array: _describe(array, pieces))
         arrays = [piece for piece in pieces if isinstance(piece, jax.Array)]
         # On the CPU, NumPy gets a view of the device's own memory, which a step may reuse.
         is_private = jax.default_backend() != "cpu" and not any(map(_is_on_the_cpu, arrays))
         for array in arrays if is_private else ():
             array.copy_to_host_async()
-        return Cut(description, [np.asarray(piece) for piece in pieces], is_private)
+        on_the_host = [np.asarray(piece) for piece in pieces]
+        return Cut(lambda: (description, on_the_host), is_private)
 
     def fit(
         self, description: Any, pieces: list[NDArray[np.uint8]], like: Any, allow_cast: bool
@@ -68,6 +69,10 @@ class JaxCutter:
             return Restored(state, self._hold(state))
 
         return put_in_place
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise Unusable(problem)
 
 
 def _is_on_the_cpu(shard: Any) -> bool:

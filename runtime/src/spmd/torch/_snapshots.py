@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from spmd.torch import _internals, _state
 from spmd.torch._storage import DistributedStorage, compute_everything
 
 _NAMED = (torch.dtype, torch.layout, torch.qscheme)
+_BATCH_BYTES = 2**23
 
 
 class TorchCutter:
@@ -26,31 +28,12 @@ class TorchCutter:
         self._storage = storage
 
     def cut(self, held: Any) -> Cut:
-        pieces: list[NDArray[Any]] = []
-        tensors: list[tuple[torch.Tensor, dict[str, Any]]] = []
-
-        def describe(leaf: Any) -> dict[str, Any]:
-            if isinstance(leaf, torch.Tensor):
-                tensors.append((leaf, {"tensor": str(leaf.dtype), "shape": list(leaf.shape)}))
-                return tensors[-1][1]
-            if type(leaf) is np.ndarray and np.dtype(leaf.dtype.str) == leaf.dtype != object:
-                pieces.append(leaf)
-                return {"array": leaf.dtype.str, "shape": leaf.shape, "first": len(pieces) - 1}
-            if isinstance(leaf, (*_NAMED, torch.device)):
-                return {"device" if isinstance(leaf, torch.device) else "name": str(leaf)}
-            raise Unusable(f"the state has a {type(leaf).__name__}, which they cannot hold")
-
-        state = values.encode(held.values, describe)
         xm.wait_device_ops()  # For the step that `hold` set going.
-        copies = _internals.copy_to_host({str(at): pair[0] for at, pair in enumerate(tensors)})
-        for (tensor, entry), copy in zip(tensors, copies.values()):
-            if isinstance(copy, torch.Tensor):
-                blocks = {bounds_of(..., tensor.shape): copy}
-            else:
-                blocks = {bounds_of(s.indices, tensor.shape): s.data for s in copy.shards}
-            entry.update(first=len(pieces), bounds=sorted(blocks))
-            pieces += [_as_numpy(blocks[bounds], bounds) for bounds in entry["bounds"]]
-        return Cut({"state": state, "seed": held.random_seed}, pieces, True)
+        tensors = {str(id(tensor)): tensor for tensor in _state.tensors(held.values).values()}
+        copies: dict[str, Any] = {}
+        for batch in _batches(tensors):
+            copies |= _internals.copy_to_host(batch)
+        return Cut(partial(_parts, held, copies), is_private=True)
 
     def fit(
         self, description: Any, pieces: list[NDArray[np.uint8]], like: Any, allow_cast: bool
@@ -102,6 +85,41 @@ class TorchCutter:
     def _united(self, data: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(data, dist.ReduceOp.MAX, self._storage.group)
         return data
+
+
+def _batches(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
+    """A transfer holds its tensors twice for a moment."""
+    batch, size = {}, 0
+    for name, tensor in tensors.items():
+        batch[name], size = tensor, size + tensor.nbytes
+        if size >= _BATCH_BYTES * dist.get_world_size():
+            yield batch
+            batch, size = {}, 0
+    yield batch
+
+
+def _parts(held: Any, copies: dict[str, Any]) -> tuple[Any, list[NDArray[Any]]]:
+    """The loop may have gone on, so of a live tensor it uses only the identity."""
+    pieces: list[NDArray[Any]] = []
+
+    def describe(leaf: Any) -> dict[str, Any]:
+        first = len(pieces)
+        if (copy := copies.get(str(id(leaf)))) is not None:
+            is_whole = isinstance(copy, torch.Tensor)
+            shape = list(copy.shape if is_whole else copy.global_shape)
+            shards = [(..., copy)] if is_whole else [(s.indices, s.data) for s in copy.shards]
+            blocks = {bounds_of(index, shape): data for index, data in shards}
+            pieces.extend(_as_numpy(blocks[bounds], bounds) for bounds in sorted(blocks))
+            dtype = str(shards[0][1].dtype)
+            return {"tensor": dtype, "shape": shape, "first": first, "bounds": sorted(blocks)}
+        if type(leaf) is np.ndarray and np.dtype(leaf.dtype.str) == leaf.dtype != object:
+            pieces.append(leaf)
+            return {"array": leaf.dtype.str, "shape": leaf.shape, "first": first}
+        if isinstance(leaf, (*_NAMED, torch.device)):
+            return {"device" if isinstance(leaf, torch.device) else "name": str(leaf)}
+        raise Unusable(f"the state has a {type(leaf).__name__}, which they cannot hold")
+
+    return {"state": values.encode(held.values, describe), "seed": held.random_seed}, pieces
 
 
 def _as_numpy(data: torch.Tensor, bounds: Any) -> NDArray[Any]:

@@ -44,6 +44,11 @@ class KeptSnapshots:
             variables[_MEMORY_VARIABLE] = " ".join(map(str, [f"/proc/{os.getpid()}/fd", key, *own]))
         return variables
 
+    def begin(self, order: wire.Order) -> None:
+        """Drops suspect snapshots before the command starts, which may need their memory."""
+        for buffer in self._files[1:] if order.distrust_snapshots else ():
+            os.ftruncate(buffer, 0)
+
     def close(self) -> None:
         while self._files:
             os.close(self._files.pop())

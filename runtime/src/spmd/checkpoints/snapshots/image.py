@@ -9,8 +9,12 @@ import hashlib
 import itertools
 import json
 import math
+import os
 import struct
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +26,8 @@ Bounds = Sequence[Sequence[int]]
 
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
+# One core cannot use all that the memory can take.
+_MOST_THREADS, _BYTES_PER_THREAD = 4, 2**24
 
 
 class Unusable(Exception):
@@ -29,10 +35,10 @@ class Unusable(Exception):
 
 
 class Cut(NamedTuple):
-    # Fit for JSON. It is the same on two processes only if they hold the same pieces.
-    description: Any
-    pieces: list[NDArray[Any]]
-    # The pieces are copies already, which the loop can neither change nor free.
+    # Gives a description and the pieces, or raises Unusable. The description is fit for JSON, and
+    # is the same on two processes only if they hold the same pieces.
+    parts: Callable[[], tuple[Any, list[NDArray[Any]]]]
+    # The pieces are copies already, which the loop can neither change nor free, so it may go on.
     is_private: bool
 
 
@@ -59,9 +65,9 @@ class Cutter(Protocol):
 
 class Image:
     def __init__(self, cut: Cut, order: DataOrder | None) -> None:
-        self._pieces, self.is_private = cut.pieces, cut.is_private
-        sizes = [piece.nbytes for piece in cut.pieces]
-        self._text = json.dumps([cut.description, order, sizes]).encode()
+        description, self._pieces = cut.parts()
+        sizes = [piece.nbytes for piece in self._pieces]
+        self._text = json.dumps([description, order, sizes]).encode()
         *self._starts, self.size = _starts(len(self._text), sizes)
 
     @property
@@ -71,9 +77,20 @@ class Image:
 
     def write(self, body: memoryview) -> None:
         body[: _LENGTH.size + len(self._text)] = _LENGTH.pack(len(self._text)) + self._text
-        for start, piece in zip(self._starts, self._pieces):
-            np.copyto(np.ndarray(piece.shape, piece.dtype, body, start), piece)
-        self._pieces = []
+        work = deque(zip(self._starts, self._pieces))
+
+        def copy() -> None:
+            with suppress(IndexError):
+                while True:
+                    start, piece = work.popleft()
+                    np.copyto(np.ndarray(piece.shape, piece.dtype, body, start), piece)
+
+        helpers = min(_MOST_THREADS, os.cpu_count() or 1, self.size // _BYTES_PER_THREAD) - 1
+        with ThreadPoolExecutor(_MOST_THREADS, "spmd-snapshot-copy") as pool:
+            copies = [pool.submit(copy) for _ in range(helpers)]
+            copy()
+        for each in copies:
+            each.result()
 
 
 def read(body: memoryview) -> tuple[Any, DataOrder | None, list[NDArray[np.uint8]]]:

@@ -11,7 +11,7 @@ from typing import Any
 from spmd.checkpoints.reading import Found
 from spmd.checkpoints.snapshots.choosing import Choice, strikes_at
 from spmd.checkpoints.snapshots.finding import Finder
-from spmd.checkpoints.snapshots.image import Cutter, Image, Unusable
+from spmd.checkpoints.snapshots.image import Cutter, Unusable
 from spmd.checkpoints.snapshots.link import FAILURES, Port
 from spmd.checkpoints.snapshots.shelf import Shelf
 from spmd.checkpoints.snapshots.taking import Taker, first_problem
@@ -108,11 +108,9 @@ class Snapshots:
             return
         self._has_taken = True
         try:
-            self._taker.take(
-                lambda: Image(self._cutter.cut(held), order),
-                step if is_due else None,
-                strikes_at(step, self._resumed),
-            )
+            self._taker.wait()
+            cut, strikes = self._cutter.cut(held), strikes_at(step, self._resumed)
+            self._taker.take(cut, order, step if is_due else None, strikes)
         except Unusable as error:
             self._give_up(str(error))
         except Left:

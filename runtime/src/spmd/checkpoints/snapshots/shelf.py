@@ -77,7 +77,6 @@ class Buffer:
         end = LABEL_BYTES + size
         if self._map is None or len(self._map) < end:
             self._map = mmap.mmap(self.file, end, mmap.MAP_SHARED | _MAP_POPULATE)
-            self._map.madvise(mmap.MADV_DONTFORK)  # A loader's workers have no use for it.
         return memoryview(self._map)[LABEL_BYTES:end]
 
     def seal(self, label: Label) -> None:

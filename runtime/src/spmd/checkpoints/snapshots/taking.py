@@ -21,9 +21,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from spmd.checkpoints.snapshots import planning
-from spmd.checkpoints.snapshots.image import Image, Unusable
+from spmd.checkpoints.snapshots.image import Cut, Image, Unusable
 from spmd.checkpoints.snapshots.link import FAILURES, Address, Link, Port
 from spmd.checkpoints.snapshots.shelf import Buffer, Label, Shelf, spare
+from spmd.loop.steps import DataOrder
 from spmd.peers.group import Left, Peers
 from spmd.threads import join, started
 from spmd_supervisor.joining import memory
@@ -41,6 +42,14 @@ class _Plan(NamedTuple):
     firsts: Sequence[int]
     keepers: Sequence[Address | None]
     copies: Sequence[int]
+
+
+class _Filled(NamedTuple):
+    """With neither a buffer nor a problem, the state has outgrown the buffers."""
+
+    buffer: Buffer | None = None
+    likeness: str = ""
+    problem: str = ""
 
 
 class Taker:
@@ -66,28 +75,23 @@ class Taker:
         if self._turn is not None:
             self._turn.result()
 
-    def take(self, cut: Callable[[], Image], step: int | None, strikes: int) -> None:
-        """With no step, it only makes room."""
-        self.wait()
-        image, problem = None, ""
-        try:
-            image = cut()
-        except Unusable as error:
-            problem = str(error)
+    def settle_down(self) -> None:
+        """Waits for the last turn, whatever has become of it."""
+        with suppress(Unusable, Left):
+            self.wait()
+
+    def take(self, cut: Cut, order: DataOrder | None, step: int | None, strikes: int) -> None:
+        """With no step, it only makes room. The last turn must have ended."""
         if self._plan is None:
-            self._prepare(image, problem)
+            self._prepare(cut, order)
         if step is None:
             return
-        buffer, label = spare(self._shelf.own, self.safe), None
-        if image is None or image.size > self._capacity:
-            image = None
-        else:
-            shelf, count = self._shelf, len(self._peers.members)
-            label = Label(shelf.job, shelf.folder, count, step, self._owners, strikes, image.size)
-            if not image.is_private:
-                _write(buffer, image, label)
+        shelf, count = self._shelf, len(self._peers.members)
+        label = Label(shelf.job, shelf.folder, count, step, self._owners, strikes, size=0)
+        fill = partial(self._fill, cut, order, label)
+        filled = fill if cut.is_private else partial(_given, fill())
         self._turn = Future()
-        self._work.put((self._turn, partial(self._finish_turn, buffer, image, label, problem)))
+        self._work.put((self._turn, partial(self._finish_turn, step, filled)))
 
     def close(self) -> None:
         """It needs no other host. A copy into this host's own memory gets time to end."""
@@ -100,10 +104,13 @@ class Taker:
         join(self._thread)
         self._hang_up()
 
-    def _prepare(self, image: Image | None, problem: str) -> None:
+    def _prepare(self, cut: Cut, order: DataOrder | None) -> None:
         self._shelf.keep_only(self.safe)
         self._hang_up()
-        member = None if image is None else self._as_member(image)
+        try:
+            member, problem = self._as_member(Image(cut, order), cut.is_private), ""
+        except Unusable as error:
+            member, problem = None, str(error)
         post = [problem, member, self._port and self._port.address]
         problem, fields = self._peers.settle("the room for snapshots", post, _make_plan)
         if problem or member is None:
@@ -122,7 +129,7 @@ class Taker:
         self._plan, self._capacity = plan, member.size
         self._owners = hex(sum(1 << at for at in alike))
 
-    def _as_member(self, image: Image) -> planning.Member:
+    def _as_member(self, image: Image, is_private: bool) -> planning.Member:
         name, room = socket.gethostname(), memory.room()
         physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         free, limit = room or (physical, physical)
@@ -134,7 +141,7 @@ class Taker:
             likeness=image.likeness,
             size=image.size + _SLACK_BYTES,
             # A checkpoint that is being written has a copy too.
-            passing=image.size * (2 if image.is_private else 1),
+            passing=image.size * (2 if is_private else 1),
             capacities=[buffer.capacity for buffer in self._shelf.buffers],
             # Pods with no limit share their node's memory.
             pool=node if node and limit >= physical else name,
@@ -150,29 +157,38 @@ class Taker:
                 except BaseException as error:
                     work[0].set_exception(error)
                     return
-                work[0].set_result(None)
+                turn, work = work[0], None  # The work holds a copy of the state.
+                turn.set_result(None)
 
-    def _finish_turn(
-        self, buffer: Buffer, image: Image | None, label: Label | None, problem: str
-    ) -> None:
-        plan, process, trouble = self._plan, self._peers.process, None
+    def _fill(self, cut: Cut, order: DataOrder | None, label: Label) -> _Filled:
+        try:
+            image, buffer = Image(cut, order), spare(self._shelf.own, self.safe)
+        except Unusable as error:
+            return _Filled(problem=str(error))
+        if image.size > self._capacity:
+            return _Filled()
+        buffer.erase()
+        image.write(buffer.body(image.size))
+        buffer.seal(label._replace(size=image.size))
+        return _Filled(buffer, image.likeness)
+
+    def _finish_turn(self, step: int, filled: Callable[[], _Filled]) -> None:
+        plan, process = self._plan, self._peers.process
         assert plan is not None
-        if image is not None and label is not None:
-            if image.is_private:
-                _write(buffer, image, label)
-            trouble = self._send(buffer, plan.keepers[process])
-        post = [problem, plan.firsts[process], image and image.likeness]
+        buffer, likeness, problem = filled()
+        trouble = buffer and self._send(buffer, plan.keepers[process])
+        post = [problem, plan.firsts[process], likeness]
         if self._aside is None:
             problem, went_to_plan = _judge_turn({self._peers.host: post})
         else:
             problem, went_to_plan = self._aside.settle("a snapshot", post, _judge_turn)
         if problem:
             raise Unusable(problem)
-        if not (went_to_plan and label):
+        if not went_to_plan:
             self._shelf.keep_only(self.safe)
             self._plan = None
             return
-        self.safe = label.step
+        self.safe = step
         if trouble:  # Only now is it known that the keeper has not simply died.
             _log.warning("%s", trouble)
         for unused in () if plan.copies[process] else self._shelf.copies:
@@ -199,16 +215,9 @@ class Taker:
         if link is not None:
             link.close()
 
-    def settle_down(self) -> None:
-        """Waits for the last turn, whatever has become of it."""
-        with suppress(Unusable, Left):
-            self.wait()
 
-
-def _write(buffer: Buffer, image: Image, label: Label) -> None:
-    buffer.erase()
-    image.write(buffer.body(image.size))
-    buffer.seal(label)
+def _given(filled: _Filled) -> _Filled:
+    return filled
 
 
 def first_problem(problems: dict[str, str]) -> str:
