@@ -34,8 +34,9 @@ class Supervisor:
         credentials = wire.Credentials(os.environ[SECRET_VARIABLE], os.environ[POD_UID_VARIABLE])
         self._server = Server(credentials, self._obey, self._report)
         self._output = Output(setup.processes, to_container_log=not setup.local)
-        self._kept = (KeptSnapshots(setup), KeptPrograms(setup))
         self._standbys = Standbys(setup, self._output.streams)
+        self._snapshots = KeptSnapshots(setup)
+        self._kept = (self._snapshots, KeptPrograms(setup))
         self._attempt: Attempt | None = None
         self._newest = wire.NO_ATTEMPT
         self._next: wire.Order | None = None
@@ -53,6 +54,7 @@ class Supervisor:
             self._wake.clear()
             if self._next is not None and not self._leaving:
                 order, self._next = self._next, None
+                self._snapshots.begin(order)
                 self._attempt = Attempt(
                     order,
                     self._setup,
