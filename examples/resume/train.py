@@ -63,7 +63,7 @@ def main():
     mesh = make_mesh()
     weights = jnp.zeros((FEATURES, CLASSES), device=NamedSharding(mesh, P()))
 
-    with Checkpointer(args.directory, every=200, snapshot_every=1) as checkpoints:
+    with Checkpointer(args.directory, every=200, snapshot_every=10) as checkpoints:
         weights, start = checkpoints.restore(weights)
         say(f"Hosts: {jax.process_count()}, steps already done: {start}")
         loader = Loader(
