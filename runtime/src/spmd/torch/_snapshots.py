@@ -127,7 +127,8 @@ def _as_numpy(data: torch.Tensor, bounds: Any) -> NDArray[Any]:
     kind = f"V{data.element_size()}"
     flat = data.resolve_conj().resolve_neg().contiguous().as_strided([data.numel()], [1])
     array = flat.view(torch.uint8).numpy().view(kind).reshape(data.shape)
-    return array[(*(slice(stop - start) for start, stop in bounds), ...)]
+    index: Any = (*(slice(stop - start) for start, stop in bounds), ...)
+    return np.asarray(array[index])
 
 
 def _as_bytes(block: NDArray[Any]) -> torch.Tensor:
