@@ -144,12 +144,9 @@ class SnapshotClaims:
         assert (origin, step, attempts.memory.used) == ("Checkpoint", 4, 0)
         assert "failed without progress" in note
         assert f"{note}. Resuming from checkpoint 3 instead" in caplog.text
-
-    def test_a_poisoned_state_that_creeps_forward_is_dropped_too(self, attempts, caplog):
-        starts = [self.train(attempts, until)[:2] for until in (5, 6, 7, 11, 12, 13, 14, 0)]
-        assert [step for _, step in starts] == [0, 5, 6, 7, 11, 12, 13, 0]
-        assert "3 attempts in a row ended within 2 steps" in attempts.resumed[2]
-        assert "Starting over instead" in caplog.text
+        self.train(attempts, 3, directory=attempts.folder / "new")
+        assert self.train(attempts, 0, directory=attempts.folder / "new", distrust=True)[1] == 0
+        assert f"{note}. Starting over instead" in caplog.text
 
     def test_too_little_memory_leaves_the_checkpoints(self, attempts, monkeypatch, caplog):
         limit_memory(monkeypatch, attempts.folder / "cgroup", 10**8, 9 * 10**7)

@@ -207,7 +207,7 @@ def test_a_copy_is_kept_as_far_away_as_can_be(places, keepers):
 
 def test_the_choice_is_the_newest_step_that_every_shard_has():
     def label(step, owner, processes=2):
-        return Label("job", "run", processes, step, hex(1 << owner), 0, 0)
+        return Label("job", "run", processes, step, hex(1 << owner), 0)
 
     choice = choose([[label(8, 0), label(7, 0)], [None, label(7, 1), label(8, 0)]])
     assert (choice.step, choice.sources) == (7, [(0, 1), (1, 1)])

@@ -9,10 +9,6 @@ from typing import NamedTuple
 from spmd.checkpoints.snapshots.shelf import Label
 from spmd.wording import name_some
 
-# A bad state may let each attempt take one more snapshot before it fails, and that looks like
-# progress. A snapshot this few steps after a resume gets one more strike than the one resumed from.
-_FEW_STEPS, _MOST_STRIKES = 2, 2
-
 # A process, and the number of one of its buffers.
 Source = tuple[int, int]
 
@@ -23,15 +19,8 @@ class Choice(NamedTuple):
     step: int | None
     newest: int | None
     why: str = ""
-    strikes: int = 0
     # For each process, where its shards are.
     sources: Sequence[Source] = ()
-
-
-def strikes_at(step: int, resumed: Choice | None) -> int:
-    if resumed is None or resumed.step is None or step - resumed.step > _FEW_STEPS:
-        return 0
-    return resumed.strikes + 1
 
 
 def choose(shelves: Sequence[Sequence[Label | None]]) -> Choice:
@@ -50,13 +39,7 @@ def choose(shelves: Sequence[Sequence[Label | None]]) -> Choice:
         if lost := [f"process {at}" for at, source in enumerate(sources) if source is None]:
             why = f"no host has a whole snapshot of the shards of {name_some(lost)}"
             continue
-        if (strikes := max(label.strikes for label in held.values())) > _MOST_STRIKES:
-            why = (
-                f"{strikes} attempts in a row ended within {_FEW_STEPS} steps of a snapshot, "
-                "which may hold what made them fail"
-            )
-            break
-        return Choice(step, newest, "", strikes, list(filter(None, sources)))
+        return Choice(step, newest, "", list(filter(None, sources)))
     return Choice(None, newest, why)
 
 

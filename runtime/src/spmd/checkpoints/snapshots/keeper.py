@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from spmd.checkpoints.reading import Found
-from spmd.checkpoints.snapshots.choosing import Choice, strikes_at
 from spmd.checkpoints.snapshots.finding import Finder
 from spmd.checkpoints.snapshots.image import Cutter, Unusable
 from spmd.checkpoints.snapshots.link import FAILURES, Port
@@ -20,7 +19,7 @@ from spmd.peers.group import Left, Peers
 
 _log = logging.getLogger("spmd")
 
-_DISTRUST = "the last attempt failed without progress, and a snapshot may hold what made it fail"
+_DISTRUST = "the job has failed without progress, and a snapshot may hold what made it fail"
 
 
 class Snapshots:
@@ -34,7 +33,6 @@ class Snapshots:
         self._port: Port | None = None
         self._taker: Taker | None = None
         self._finder: Finder | None = None
-        self._resumed: Choice | None = None
         self._has_looked = self._has_taken = False
         # Why the last restore had no snapshot, and the newest step that one might have given.
         self._why = ""
@@ -59,7 +57,7 @@ class Snapshots:
 
     def look(self) -> None:
         """A restore begins. One that follows a save is the script's own way back, and gets none."""
-        self._finder = self._resumed = None
+        self._finder = None
         self._has_looked = True
         if self._shelf is None or self._taker is None:
             return
@@ -82,12 +80,12 @@ class Snapshots:
         except Unusable as error:
             self._why = str(error)
             return None
-        self._resumed, self._taker.safe = finder.choice, found.step
+        self._taker.safe = found.step
         return found
 
     def end_restore(self, found: Found | None) -> str:
         """If it has done without them, they go. Returns why it has, if that may cost steps."""
-        if self._resumed is not None:
+        if found is not None and found.step != found.stored:
             return ""
         stored = None if found is None else found.step
         if self._shelf is not None and self._taker is not None:
@@ -109,8 +107,7 @@ class Snapshots:
         self._has_taken = True
         try:
             self._taker.wait()
-            cut, strikes = self._cutter.cut(held), strikes_at(step, self._resumed)
-            self._taker.take(cut, order, step if is_due else None, strikes)
+            self._taker.take(self._cutter.cut(held), order, step if is_due else None)
         except Unusable as error:
             self._give_up(str(error))
         except Left:

@@ -34,13 +34,11 @@ class Label(NamedTuple):
     step: int
     # A bit for each process whose shards these are, in hexadecimal.
     owners: str
-    # How many attempts in a row have got next to nowhere from the snapshots that led to this one.
-    strikes: int
     size: int
 
 
 def label_from(fields: Any) -> Label:
-    if list(map(type, fields)) != [str, str, int, int, str, int, int] or fields[-1] < 0:
+    if list(map(type, fields)) != [str, str, int, int, str, int] or fields[-1] < 0:
         raise ValueError("a snapshot's label is garbled")
     return Label(*fields)
 

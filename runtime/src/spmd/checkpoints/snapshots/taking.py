@@ -80,14 +80,14 @@ class Taker:
         with suppress(Unusable, Left):
             self.wait()
 
-    def take(self, cut: Cut, order: DataOrder | None, step: int | None, strikes: int) -> None:
+    def take(self, cut: Cut, order: DataOrder | None, step: int | None) -> None:
         """With no step, it only makes room. The last turn must have ended."""
         if self._plan is None:
             self._prepare(cut, order)
         if step is None:
             return
         shelf, count = self._shelf, len(self._peers.members)
-        label = Label(shelf.job, shelf.folder, count, step, self._owners, strikes, size=0)
+        label = Label(shelf.job, shelf.folder, count, step, self._owners, size=0)
         fill = partial(self._fill, cut, order, label)
         filled = fill if cut.is_private else partial(_given, fill())
         self._turn = Future()
