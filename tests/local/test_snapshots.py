@@ -23,4 +23,6 @@ def test_a_lost_host_an_exception_and_a_kill_in_mid_copy_leave_the_weights_as_th
         assert end["weights"] == end["unbroken"]
         assert (left["blocks"], os.path.exists(left["memory"])) == (0, False)
         assert end["on_another_mesh"] == 0
+    for attempt, resume in enumerate(resumes[1:]):
+        assert not (job.folder / f"begun.{attempt}.{resume['step'] + 3}").exists()
     assert "it is of another mesh, data=4, and this one is fsdp=2 tensor=2" in job.log

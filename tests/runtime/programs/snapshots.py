@@ -81,6 +81,7 @@ with Checkpointer("checkpoints", every=1000, snapshot_every=1) as checkpoints:
     state, start = checkpoints.restore(initial(mesh))
     record(**json.loads(Path(os.environ["SPMD_NOTES_DIR"], "resumed").read_text()))
     for step, rows, _ in batches(start):
+        Path(f"begun.{ATTEMPT}.{step}").touch()
         state = train_step(state, rows)
         if (HOST, step) == (1, MISHAP_STEP):
             jax.block_until_ready(state)

@@ -47,7 +47,8 @@ def _sources(held: dict[Source, Label], processes: int) -> list[Source | None]:
     own: dict[int, Source] = {}
     by_owners: dict[int, list[Source]] = defaultdict(list)
     for source, label in held.items():
-        by_owners[owners := int(label.owners, 16)].append(source)
+        owners = int(label.owners, 16)
+        by_owners[owners].append(source)
         if owners >> source[0] & 1:
             own.setdefault(source[0], source)
 

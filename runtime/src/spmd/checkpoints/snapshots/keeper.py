@@ -111,7 +111,9 @@ class Snapshots:
         except Unusable as error:
             self._give_up(str(error))
         except Left:
-            self.close()  # A host is failing, and the next attempt needs what is here.
+            # A host is failing. Without this wait for the devices, the loop would hand out steps
+            # that never run, and they would be counted as lost.
+            self._cutter.cut(held)
 
     def finish(self) -> None:
         """A checkpoint holds the last step, so the memory can go, unless it was never used."""
