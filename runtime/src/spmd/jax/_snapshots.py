@@ -35,16 +35,21 @@ class JaxCutter:
         description: dict[str, Any] = {}
         pieces: list[Any] = []
         for (keys, name), leaf in zip(self._names, leaves):
+            if isinstance(leaf, jax.Array):
+                description[name] = _describe(leaf, pieces)
+                continue
             try:
-                value = leaf if isinstance(leaf, jax.Array) else _packing.storable(Leaf(keys, leaf))
+                value = _packing.storable(Leaf(keys, leaf))
             except TypeError as error:
                 return Cut(functools.partial(_refuse, str(error)), False)
             description[name] = values.encode(value, lambda array: _describe(array, pieces))
-        arrays = [piece for piece in pieces if isinstance(piece, jax.Array)]
+        is_private = False
         # On the CPU, NumPy gets a view of the device's own memory, which a step may reuse.
-        is_private = jax.default_backend() != "cpu" and not any(map(_is_on_the_cpu, arrays))
-        for array in arrays if is_private else ():
-            array.copy_to_host_async()
+        if jax.default_backend() != "cpu":
+            arrays = [piece for piece in pieces if isinstance(piece, jax.Array)]
+            is_private = not any(map(_is_on_the_cpu, arrays))
+            for array in arrays:
+                array.copy_to_host_async()
         on_the_host = [np.asarray(piece) for piece in pieces]
         return Cut(lambda: (description, on_the_host), is_private)
 
