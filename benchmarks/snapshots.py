@@ -54,7 +54,7 @@ def hold(frameworks):
 
 def lost(frameworks):
     print("| Framework | Hosts | Killed | Kills | Most steps lost | Mean | ", end="")
-    print("Mean without snapshots |\n|---|---|---|---|---|---|---|")
+    print("Mean steps in the attempt |\n|---|---|---|---|---|---|---|")
     for name, (python, count) in frameworks.items():
         victims = ["a process", "a whole host"][:count]
         with tempfile.TemporaryDirectory() as folder:
