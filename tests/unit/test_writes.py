@@ -9,7 +9,7 @@ from tests.unit.rig import PEER_ERROR, Rig
 
 
 def writes(rig):
-    return rig.writes + len(rig.events)
+    return rig.writes + sum(event.is_stored for event in rig.events)
 
 
 def training(hosts):
@@ -30,7 +30,7 @@ def test_a_healthy_job_is_written_twice_a_minute(hosts):
 
 
 @pytest.mark.parametrize(("hosts", "seconds"), [(16, 0.8), (4096, 8)])
-def test_a_restart_is_six_writes_though_every_host_fails_in_turn(hosts, seconds):
+def test_a_restart_is_five_writes_though_every_host_fails_in_turn(hosts, seconds):
     rig = training(hosts)
     before, failed, each = writes(rig), rig.now, hosts // 8
     # The worst order: each report tells of an earlier failure, and the culprit's comes last.
@@ -48,7 +48,7 @@ def test_a_restart_is_six_writes_though_every_host_fails_in_turn(hosts, seconds)
     for step, activity in [(90, "redoing"), (101, "training")]:
         rig.step(step)
         assert rig.decide(after=1).time_spent.activity == activity
-    assert writes(rig) - before == 6
+    assert writes(rig) - before == 5
 
 
 def test_the_platforms_evidence_is_stored_at_once_since_it_goes_with_the_pod():

@@ -92,7 +92,8 @@ async def delete(api: Api, job: SPMDJob) -> None:
 async def announce(api: Api, job: SPMDJob, event: Event) -> None:
     fields = logs.about(job, event.reason)
     _log.info("%s", event.message, extra=fields)
-    await _post(api, job.metadata.to_json(), event, fields)
+    if event.is_stored:
+        await _post(api, job.metadata.to_json(), event, fields)
 
 
 async def _post(api: Api, metadata: Json, event: Event, fields: Mapping[str, object]) -> None:

@@ -24,6 +24,11 @@ class Event:
     # The traceback, output or stacks behind the message.
     detail: str = ""
 
+    @property
+    def is_stored(self) -> bool:
+        """How a restart began is only told and logged. Status has it, and writes are scarce."""
+        return self.reason != RESTARTED
+
 
 def events_between(job_name: str, before: Status, after: Status) -> Iterator[Event]:
     by_attempt = sorted(_starts_and_failures(job_name, before, after), key=lambda pair: pair[0])
