@@ -1,6 +1,6 @@
 """What snapshots cost the training loop, and how many steps a kill still loses.
 
-docs/snapshots.md gives the method.
+docs/benchmarks.md gives the method.
 """
 
 import json
