@@ -26,7 +26,7 @@ def pause(seconds):
         sleep(3600)
 time.sleep = pause
 """
-VARYING = re.compile(r"(?<= )\d+(?=[,:]|$)|\[.*\]|(?<=succeeded in )[^,]*")
+VARYING = re.compile(r"(?<= )\d+(?=[,:]|$)|\[.*\]|(?<=succeeded in )[^,]*|(?<= started ).*")
 
 
 class Section:
@@ -74,7 +74,7 @@ def weights_in(output):
 
 
 def assert_as_shown(output, shown, hosts):
-    """The page's lines, but for ids, steps and times, and the weights that one host reached."""
+    """The page's lines, but for what varies by run, and the weights that one host reached."""
 
     def forms(text):
         lines = (line for line in text.splitlines() if not line.startswith((" ", "...", "Goodput")))
