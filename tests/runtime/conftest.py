@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import settings
 
+from tests.runtime.own_loop import own_loop  # noqa: F401
+
 settings.register_profile("runtime", derandomize=True, database=None, deadline=None)
 settings.load_profile("runtime")
 

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from tests.runtime.own_loop import own_loop  # noqa: F401
+
 os.environ |= {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "4"}
 
 
