@@ -75,7 +75,8 @@ def test_a_folder_is_sent_run_explained_and_deleted_with_its_job(spmdjob, namesp
     assert f"weights {hashlib.sha256(weights).hexdigest()}" in run.err
     assert "job-0-2     | host 2 attempt 1\n" in run.err
     assert "failed: ValueError: a [bold]bad[/bold] ``` row\n    Traceback" in run.err
-    assert "no end of line\njob succeeded in" in run.err
+    assert "\nattempt 1 started cold (" in run.err
+    assert re.search(r"no end of line\n(attempt 1 started .*\n)?job succeeded in", run.err)
     assert "\x1b" not in run.err
     assert "after 1 restart" in (tmp_path / "page.md").read_text()
 
