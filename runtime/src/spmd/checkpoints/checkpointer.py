@@ -19,6 +19,7 @@ from spmd.checkpoints.snapshots.keeper import Snapshots
 from spmd.checkpoints.writer import Team, Writer
 from spmd.loop.notice import SyncPoint
 from spmd.loop.orders import order_changes
+from spmd.loop.positions import with_all_positions
 from spmd.loop.steps import DataOrder
 from spmd.loop.training import TrainingLoop
 from spmd.peers.group import Peers
@@ -125,9 +126,9 @@ class BaseCheckpointer:
         why = snapshots.end_restore(found) if snapshots else ""
         self._snapshot = None
         if found is None:
-            self._loop.resumes("Nothing", 0, why)
+            self._loop.resumes("Nothing", 0, why, None)
             return initial, 0
-        self._loop.resumes(found.origin, found.step + 1, why)
+        self._loop.resumes(found.origin, found.step + 1, why, found.order)
         self._writer.resume_from(found.stored, list(found.damaged))
         self._order, self._order_is_binding = found.order, not allow_data_change
         self._given = self._unsaved = None
@@ -162,7 +163,8 @@ class BaseCheckpointer:
         self._loop.stop_if_asked(self._saver)
         if self._snapshots and self._snapshot_every and self._unsaved:
             wanted = _is_due(last_trained, step, self._snapshot_every)
-            self._snapshots.offer(step, self._unsaved.held, self._order, is_due=wanted)
+            order = with_all_positions(self._order, self._peers) if wanted else self._order
+            self._snapshots.offer(step, self._unsaved.held, order, is_due=wanted)
         if due:
             self._write()
         return due
@@ -215,8 +217,8 @@ class BaseCheckpointer:
         if self._unsaved is not None:
             self._writer.wait()
             step, packed = self._unsaved.step, self._pack(self._unsaved)
-            save = partial(self._storage.start_writing, step, packed, self._order)
-            self._writer.start(step, save)
+            order = with_all_positions(self._order, self._peers)
+            self._writer.start(step, partial(self._storage.start_writing, step, packed, order))
             self._unsaved = None
 
     def _pack(self, unsaved: _Unsaved) -> Any:

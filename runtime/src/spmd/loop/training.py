@@ -70,7 +70,7 @@ class TrainingLoop:
         self._passes.was_trained(step)
         return combined(self._passes.orders_of(step))
 
-    def resumes(self, origin: str, step: int, why: str) -> None:
+    def resumes(self, origin: str, step: int, why: str, order: DataOrder | None) -> None:
         """The state is from there, and this step comes next. `why` says why from no snapshot."""
         self._reporter.resume(origin, step, why)
 
