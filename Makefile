@@ -95,7 +95,7 @@ INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --
 # The import proves the environment, and leaves the bytecode that halves every later start.
 .venv-torch/.env: .venv-torch/.pytorch pyproject.toml constraints/torch.txt
 	$(UV) pip install --quiet --compile-bytecode --python .venv-torch/bin/python \
-	  --constraints constraints/torch.txt --editable '.[torch]' --group torch-dev
+	  --constraints constraints/torch.txt --editable '.[torch-local]' --group torch-dev
 	PYTHONDONTWRITEBYTECODE= PJRT_DEVICE=CPU .venv-torch/bin/python -c 'import spmd.torch'
 	@touch $@
 
@@ -115,7 +115,7 @@ constraints: $(UV) ## Pin what pyproject.toml asks for; UPGRADE=--upgrade moves 
 	  --group dev --group gpu --no-header --no-annotate $(UPGRADE) --output-file constraints/main.txt
 	{ echo torch; sed -n 's/^\([a-z][^ ]*\).*/\1/p' constraints/torch-conda.txt; } | \
 	  $(UV) pip compile --quiet pyproject.toml --python-platform x86_64-manylinux_2_28 --python-version 3.12 \
-	  --extra torch --group torch-dev --excludes /dev/stdin --no-header --no-annotate $(UPGRADE) \
+	  --extra torch-local --group torch-dev --excludes /dev/stdin --no-header --no-annotate $(UPGRADE) \
 	  --output-file constraints/torch.txt
 	$(PIN_JAX) --group jax-unsupported --output-file constraints/jax-unsupported.txt
 	$(PIN_JAX) pyproject.toml --extra jax --group jax-oldest --output-file constraints/jax-oldest.txt

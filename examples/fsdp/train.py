@@ -1,7 +1,7 @@
 """Fine-tune a Hugging Face causal language model with FSDPv2, by default on Python's manual.
 
     make env-torch && source .venv-torch/bin/activate
-    spmdjob run examples/fsdp/job.yaml --local --one-process --hosts 1
+    spmdjob run examples/fsdp/job.yaml --local
 
 Stop it and start it again, with any number of hosts: it goes on from its last checkpoint.
 """

@@ -1,12 +1,13 @@
 """PyTorch/XLA through the operator, in its own image."""
 
 import json
-import shutil
+import os
 import sys
 from pathlib import Path
 
+from spmd.bridge.building import built_plugin
+from spmd.bridge.setting import Setting
 from tests.jobs import env, mesh
-from tests.pytorch.bridge import support
 from tests.testcluster import images
 from tests.testcluster.commands import run
 from tests.testcluster.layout import ROOT
@@ -16,6 +17,7 @@ import json, os, torch
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 from spmd.torch import Checkpointer, Loader, init, make_mesh
 
+os.environ["SPMD_BRIDGE"] = os.environ["BRIDGE"]  # A manifest may not set it.
 init()
 mesh = make_mesh()
 torch.manual_seed(0)
@@ -38,14 +40,14 @@ with open(os.environ["SPMD_PROCESS_ID"] + ".json", "w") as file:
 
 
 def lend_the_bridge(folder):
-    """The image has neither a TPU nor JAX, so the plugin and its sidecar's JAX go in `folder`."""
-    folder.mkdir()
-    shutil.copy(support.build(), folder)
-    shutil.copy(support.SIDECAR, folder)
-    support.describe(folder / "topology.json", "v4-16")
-    install = ["pip", "install", "--python-version=3.12", f"--target={folder}", "jax"]
+    """The image has no TPU, JAX or compiler, so the built plugin and JAX go in `folder`."""
+    built_plugin(os.environ | {"XDG_CACHE_HOME": str(folder)})
+    install = ["pip", "install", "--python-version=3.12", f"--target={folder}", "--no-deps"]
+    install += ["jax", "jaxlib", "opt-einsum"]
     run(
-        Path(sys.executable).with_name("uv"), *install, f"--constraints={ROOT}/constraints/main.txt"
+        Path(sys.executable).with_name("uv"),
+        *install,
+        f"--constraints={ROOT}/constraints/torch.txt",
     )
 
 
@@ -61,13 +63,9 @@ def test_fsdp_trains_and_saves_on_two_hosts(namespace):
         restart={"maxRestarts": 0},
         command=["python", "-c", TRAIN],
         env=env(
-            PJRT_DEVICE="TPU",
-            TPU_LIBRARY_PATH="/shared/bridge/libbridge.so",
-            BRIDGE_PYTHON="python",
-            BRIDGE_SIDECAR="/shared/bridge/sidecar.py",
-            BRIDGE_TOPOLOGY="/shared/bridge/topology.json",
-            BRIDGE_HOST="$(SPMD_PROCESS_ID)",
-            BRIDGE_COORDINATOR="torch-0-0.torch:9000",
+            BRIDGE=Setting("v4-16", None, 1, 2, 4, address="torch-0-0.torch:9000").encode(),
+            PYTHONPATH="/shared/bridge",
+            XDG_CACHE_HOME="/shared/bridge",
         ),
     )
     assert job.reaches("Succeeded")["step"] == 7

@@ -4,10 +4,9 @@ import contextlib
 import platform
 import shutil
 import sys
-import tempfile
-from pathlib import Path
 
-from tests.pytorch.bridge import support
+from spmd.bridge.setting import VARIABLE, Setting
+from spmd.layout.tpus import named_slice
 from tests.runtime import launcher
 
 PYTHON = launcher.ROOT / ".venv-torch" / "bin" / "python"
@@ -22,35 +21,25 @@ def obstacle_to_torch():
 
 def obstacle():
     """Why this machine cannot run PyTorch/XLA on several hosts, or None."""
-    no_compiler = None if shutil.which("g++") else "the test plugin needs g++"
+    no_compiler = None if shutil.which("g++") else "the bridge needs g++"
     return obstacle_to_torch() or no_compiler
 
 
 @contextlib.contextmanager
 def started(arguments, accelerator, *, slices=1, variables=launcher.spmdjob_variables, copies=1):
     """Run `python *arguments` on each host. `copies` makes that many TPUs, which are not joined."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "topology.json")
-        hosts = len(support.describe(path, accelerator, slices)["process_of_host"])
-        ports = [launcher.free_port() for _ in range(copies)]
-        bridge = {
-            "PJRT_DEVICE": "TPU",
-            "TPU_LIBRARY_PATH": str(support.build()),
-            "BRIDGE_PYTHON": sys.executable,
-            "BRIDGE_SIDECAR": str(support.SIDECAR),
-            "BRIDGE_TOPOLOGY": str(path),
-            "OMP_NUM_THREADS": "1",
-        }
+    tpu, ports = named_slice(accelerator), [launcher.free_port() for _ in range(copies)]
+    hosts = tpu.hosts * slices
 
-        def of_host(index, count, port):
-            copy, host = divmod(index, hosts)
-            own = {"BRIDGE_HOST": str(host), "BRIDGE_COORDINATOR": f"127.0.0.1:{ports[copy]}"}
-            return bridge | own | variables(index, count, port)
+    def of_host(index, count, port):
+        copy, host = divmod(index, hosts)
+        place = {"process": host, "address": f"127.0.0.1:{ports[copy]}"}
+        setting = Setting(accelerator, None, slices, tpu.hosts, tpu.devices_per_host, **place)
+        bridge = {VARIABLE: setting.encode(), "PJRT_DEVICE": "CPU", "OMP_NUM_THREADS": "1"}
+        return bridge | variables(index, count, port)
 
-        with launcher.started(
-            arguments, hosts * copies, variables=of_host, python=PYTHON
-        ) as running:
-            yield running
+    with launcher.started(arguments, hosts * copies, variables=of_host, python=PYTHON) as running:
+        yield running
 
 
 def run(arguments, accelerator, **options):

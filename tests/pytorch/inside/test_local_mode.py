@@ -63,12 +63,12 @@ def test_the_example_trains_in_one_process_and_exports_what_it_learned(tmp_path)
     ],
     ids=["with spmd", "without"],
 )
-def test_several_cpu_hosts_are_refused_with_the_flag_that_folds_them(tmp_path, script):
-    command = ["python", "-c", script]
-    code, output = run(tmp_path, manifest(hosts=2, command=command, restart={"maxRestarts": 0}))
+def test_cpu_hosts_that_nothing_joins_are_refused(tmp_path, script):
+    """As on a cluster of CPUs, where there is no bridge."""
+    command = ["env", "SPMD_NUM_PROCESSES=2", "python", "-c", script]
+    code, output = run(tmp_path, manifest(command=command, restart={"maxRestarts": 0}))
     assert code == 1
     assert "each would train a copy of its own" in output
-    assert "--one-process" in output
 
 
 TRAINS = """\

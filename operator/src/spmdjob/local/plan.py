@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from spmd.bridge import setting
 from spmd.layout.axes import FILL, Axis, fit_axes
 from spmd_supervisor.protocol.setup import Setup
 from spmdjob.api.job import SPMDJob
@@ -59,7 +60,7 @@ def local_shape(
 
 
 def _folded(shape: Shape) -> Shape:
-    """All the devices in one process, for a framework that cannot join several on the CPU."""
+    """All the devices in one process, which takes the least memory and needs no bridge."""
     if shape.devices > _MOST_DEVICES_IN_A_PROCESS:
         raise CannotRunLocally(
             f"the job has {shape.devices} devices, and one process can hold "
@@ -86,6 +87,8 @@ def host_setup(
     """The supervisor's first argument, and its environment."""
     injected = job_variables(job, shape, host) | ON_THE_CPU
     env = {k: v for k, v in caller.items() if not k.startswith(_FOREIGN + _STALE)} | injected
+    if shape.processes > 1:
+        env[setting.VARIABLE] = _bridge_setting(job, shape).encode()
     declared = [e for e in declared_env(job.spec) if not e.name.startswith(_FOREIGN)]
     for entry in declared:
         if entry.value_from is None:
@@ -96,6 +99,18 @@ def host_setup(
                 f"to run here, set it yourself: export {entry.name}=..."
             )
     return supervisor_setup(shape, list(injected), declared), env
+
+
+def _bridge_setting(job: SPMDJob, shape: Shape) -> setting.Setting:
+    """Only a script that turns on PyTorch/XLA's SPMD mode reads it."""
+    return setting.Setting(
+        job.spec.accelerator if job.spec.shape.tpu else None,
+        job.spec.topology,
+        shape.slices,
+        shape.processes // shape.slices,
+        shape.devices_per_host // shape.processes_per_host,
+        shape.processes_per_host,
+    )
 
 
 def _is_optional(source: Mapping[str, object]) -> bool:

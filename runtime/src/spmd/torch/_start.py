@@ -8,8 +8,10 @@ import sys
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+import torch_xla
 import torch_xla.runtime as xr
 
+from spmd.bridge import start as bridge
 from spmd.errors import DisagreementError
 from spmd.peers.group import Peers, Rounds
 from spmd.peers.rendezvous import Rendezvous, find_rendezvous
@@ -50,6 +52,8 @@ def joined() -> Job:
         # Such as a loader's worker, which imports the script again. The accelerator is taken.
         xr.set_device_type("CPU")
         rendezvous = None
+    else:
+        bridge.offer(torch_xla)
     if rendezvous is not None:
         cpu.refuse_torch_copies(rendezvous.processes, xr.device_type())
         os.environ.update(proxies.exemptions(os.environ, rendezvous.coordinator))

@@ -34,12 +34,18 @@ def install() -> None:
         witness.started()
     imports.offer_runtime()
     trainers.listen(witness.trains)
+
+    def torch_xla_loaded(module: object) -> None:
+        witness.loaded()
+        torch_start.loaded(module)
+
     imports.after_import(
         {
             **dict.fromkeys(libraries.FRAMEWORKS, lambda module: witness.loaded()),
             "jax.distributed": lambda module: rendezvous.wrap(module, witness.joined),
             "jax._src.compiler": jax_programs.keep,
             "jax._src.xla_transform": jax_programs.notice_passes,
+            "torch_xla": torch_xla_loaded,
             "torch_xla.runtime": lambda module: torch_start.watch(module, witness.trains),
             "spmd.rows.source": lambda module: reads.watch(module, folder, witness.reads),
         }

@@ -23,7 +23,7 @@ def refuse_torch_copies(processes: int, device_type: str | None) -> None:
         return
     raise RuntimeError(
         f"the job has {processes} processes, but PyTorch/XLA cannot join them on the CPU: each "
-        "would train a copy of its own. Fold all the devices into one process, with "
-        "`spmdjob run --local --one-process` or, on a cluster, `hosts: 1`. "
+        "would train a copy of its own. On one machine, `spmdjob run --local` joins them; "
+        "on a cluster of CPUs, set `hosts: 1`. "
         "If these hosts have TPUs, install torch_xla[tpu] and set PJRT_DEVICE=TPU"
     )

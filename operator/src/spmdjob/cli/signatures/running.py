@@ -46,7 +46,7 @@ def run(
         bool,
         typer.Option(
             "--one-process",
-            help="With --local: all devices in one process, which PyTorch/XLA needs.",
+            help="With --local: all devices in one process, which needs less memory.",
         ),
     ] = False,
     namespace: flags.Namespace = None,
