@@ -12,8 +12,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
+from spmd import values
 from spmd.checkpoints.leaves import refuse_casts
-from spmd.checkpoints.snapshots import values
 from spmd.checkpoints.snapshots.image import Cut, Pieces, Restored, Unusable, bounds_of
 from spmd.jax import _packing, _unpacking
 from spmd.jax._packing import Leaf

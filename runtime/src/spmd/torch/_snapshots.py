@@ -13,8 +13,8 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 from numpy.typing import NDArray
 
+from spmd import values
 from spmd.checkpoints.leaves import refuse_casts
-from spmd.checkpoints.snapshots import values
 from spmd.checkpoints.snapshots.image import Cut, Pieces, Restored, Unusable, bounds_of
 from spmd.torch import _internals, _state
 from spmd.torch._storage import DistributedStorage, compute_everything
