@@ -3,24 +3,27 @@
 from spmd.errors import DisagreementError, PeerError, ReadError
 from spmd.jax import _release as _release
 from spmd.jax._checkpoints import Checkpointer
-from spmd.jax._data import Loader, data_shard, feed
+from spmd.jax._data import Loader, data_shard, feed, gather
 from spmd.jax._mesh import make_mesh
 from spmd.jax._start import init
 from spmd.jax._tpu import compile_only_devices
 from spmd.layout.axes import Axis
 from spmd.loop.steps import Step
+from spmd.rows.packing import Packed
 
 __all__ = [
     "Axis",
     "Checkpointer",
     "DisagreementError",
     "Loader",
+    "Packed",
     "PeerError",
     "ReadError",
     "Step",
     "compile_only_devices",
     "data_shard",
     "feed",
+    "gather",
     "init",
     "make_mesh",
 ]

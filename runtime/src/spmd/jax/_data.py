@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,12 @@ from spmd.jax._internals import maker_of_arrays_like, peers_of
 from spmd.loop.current import current_loop
 from spmd.loop.steps import Step
 from spmd.rows.feed import DEFAULT_PREFETCH, feed_batches
+from spmd.rows.gathering import gather_results
 from spmd.rows.loader import BaseLoader
+from spmd.rows.nesting import Key
 from spmd.rows.placing import Assemble, Indices, Spec, Specs
 from spmd.rows.shares import MeshMap, Shares
+from spmd.rows.skipping import Skip
 from spmd.rows.source import Transform
 
 
@@ -38,6 +41,10 @@ class Loader(BaseLoader):
       prefetch: batches to read and transfer ahead, on a thread. 0 reads in the caller's thread.
         By default 2, or 0 for small batches of arrays in memory, where a thread would only cost.
       readers: threads that share each batch's reading. Above 1, the dataset must be thread-safe.
+      skip: steps, or ranges of steps, to leave out. The others keep their numbers and batches.
+      on_host: keys of columns that stay on the host, as text does by itself. Each is an array of
+        objects, with None in the rows that this host has not read.
+      fingerprint: text, numbers, or lists and dicts of them. A resume with another is refused.
     """
 
     def __init__(
@@ -56,6 +63,9 @@ class Loader(BaseLoader):
         transform: Transform | None = None,
         prefetch: int | None = None,
         readers: int = 1,
+        skip: Skip = (),
+        on_host: Key | Sequence[Key] = (),
+        fingerprint: Any = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -72,6 +82,9 @@ class Loader(BaseLoader):
             transform=transform,
             prefetch=prefetch,
             readers=readers,
+            skip=skip,
+            on_host=on_host,
+            fingerprint=fingerprint,
         )
 
 
@@ -93,13 +106,19 @@ def feed(
     batch_size: int | None = None,
     start_step: int = 0,
     prefetch: int = DEFAULT_PREFETCH,
+    skip: Skip = (),
+    on_host: Key | Sequence[Key] = (),
+    fingerprint: Any = None,
 ) -> Generator[Step, None, None]:
     """Turn each host's batches of its `data_shard` into `(step, data, mask)`, as a Loader yields.
 
     It ends when every host has run out. Short and missing batches are padded to the size of the
-    largest first batch, or to a data shard's part of the global `batch_size`. `start_step` numbers
-    the first batch and skips none: the stream must already be at that position. Unless `prefetch`
+    largest first batch, or to a data shard's part of the global `batch_size`. Unless `prefetch`
     is given, small batches are read up to 64 ahead once steps have had to wait for other hosts.
+
+    `start_step` numbers the first batch. If it is the step from a Checkpointer's `restore`, a
+    stream that offers its position goes on after the last batch that was trained on. The script
+    must move any other. `skip`, `on_host` and `fingerprint` are as for a Loader.
     """
     return feed_batches(
         local_batches,
@@ -110,7 +129,31 @@ def feed(
         batch_size=batch_size,
         start_step=start_step,
         prefetch=prefetch,
+        skip=skip,
+        on_host=on_host,
+        fingerprint=fingerprint,
     )
+
+
+def gather(function: Callable[[Any], Any], steps: Iterable[Step]) -> Any:
+    """What `function(data)` gives for each example of a Loader or a feed, on every host.
+
+    It must return a value for each row: global arrays, a host's columns, lists, or a nest of them.
+    The result is that nest of NumPy arrays, in the dataset's order and without the padding.
+    """
+    return gather_results(function, steps, current_loop(), _fetched)
+
+
+def _fetched(values: list[Any]) -> list[Any]:
+    return [_whole(value) if isinstance(value, jax.Array) else value for value in values]
+
+
+def _whole(array: jax.Array) -> NDArray[Any]:
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        sharding: Any = array.sharding
+        everywhere = PartitionSpec()  # type: ignore[no-untyped-call, unused-ignore]
+        array = jax.device_put(array, NamedSharding(sharding.mesh, everywhere))
+    return np.asarray(array)
 
 
 class _Backend:

@@ -8,6 +8,8 @@ from spmd.loop.steps import DataOrder
 
 # A stored form. The first pass's settings stay at the top, which is all that one pass needs.
 _OTHERS = "together with"
+# Where a feed's streams stood. It is no setting, and differs at every step.
+POSITION = "position"
 
 
 def combined(orders: Sequence[DataOrder]) -> DataOrder | None:
@@ -23,23 +25,24 @@ def order_changes(saved: DataOrder, now: DataOrder) -> list[str]:
     A pass that is only added, or only missing, is no change. A script makes its Loaders one by one,
     and an evaluation that was under way at the save does not resume with the training.
     """
-    gone, new = _parts(saved), []
-    for order in _parts(now):
-        if order in gone:
-            gone.remove(order)
+    gone, new = parts(saved), []
+    for order in parts(now):
+        if same := [old for old in gone if not _differences(old, order)]:
+            gone.remove(max(same, key=len))
         else:
             new.append(order)
     return min((_differences(old, order) for order in new for old in gone), key=len, default=[])
 
 
-def _parts(order: DataOrder) -> list[DataOrder]:
+def parts(order: DataOrder) -> list[DataOrder]:
     first = {name: value for name, value in order.items() if name != _OTHERS}
     return [first, *order.get(_OTHERS, ())]
 
 
 def _differences(saved: DataOrder, now: DataOrder) -> list[str]:
+    """A setting that was not saved is no change: an earlier release may not have known of it."""
     return [
-        f"{name} was {saved.get(name, 'not set')} and is now {now.get(name, 'not set')}"
-        for name in {**saved, **now}
-        if saved.get(name) != now.get(name)
+        f"{name} was {value} and is now {now.get(name, 'not set')}"
+        for name, value in saved.items()
+        if name != POSITION and value != now.get(name)
     ]

@@ -7,6 +7,7 @@ from, and gets to save during an evaluation.
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -16,10 +17,13 @@ from weakref import WeakSet
 
 from spmd.loop.notice import Notice, ServiceNotice, SignalNotice, SyncPoint
 from spmd.loop.orders import combined
+from spmd.loop.positions import Stored
 from spmd.loop.reporting import Reporter
 from spmd.loop.statements import asking_for_statement
-from spmd.loop.steps import DataOrder, Passes, Step
+from spmd.loop.steps import DataOrder, Pass, Passes, Positions, RowMap, Step
 from spmd.peers.group import Peers
+
+_log = logging.getLogger("spmd")
 
 Steps = Generator[Step, None, None]
 
@@ -50,6 +54,17 @@ class TrainingLoop:
         self._savers: list[Saver] = []
         self._service: ServiceNotice | None = None
         self._owes_a_stop = False
+        self._stored: Stored | None = None
+        self._warned: set[str] = set()
+
+    @property
+    def latest_pass(self) -> Pass | None:
+        """The one that the last batch came from."""
+        return self._passes.latest
+
+    def stored_positions(self, start_step: int) -> Stored | None:
+        """None unless the run has resumed, and at this step."""
+        return self._stored if self._stored and self._stored.start == start_step else None
 
     def announce(self, order: DataOrder, start_step: int) -> None:
         """Data in this order is about to be fed, from this step on."""
@@ -59,20 +74,40 @@ class TrainingLoop:
             saver.data_starts(combined([*others, order]) or order, start_step)
             orders[:] = [*others, order]
 
-    def hand_over(self, steps: Steps, order: DataOrder, peers: Peers) -> Steps:
+    def hand_over(
+        self,
+        steps: Steps,
+        order: DataOrder,
+        peers: Peers,
+        rows: Callable[[], RowMap] | None = None,
+        positions: Positions | None = None,
+    ) -> Steps:
         """`steps`, as the script gets them. Each of `peers` must be handed the same ones."""
-        handing = self._hand_over(steps, order, peers)
+        handing = self._hand_over(steps, Pass(order, rows, positions), peers)
         self._handing.add(handing)
         return handing
 
     def was_trained(self, step: int) -> DataOrder | None:
         """Returns the order of the data that this step came from, if it came through here."""
         self._passes.was_trained(step)
-        return combined(self._passes.orders_of(step))
+        if self._stored and self._stored.is_unused:
+            self._warn_once(
+                "the checkpoint holds the position of a stream, which no feed() has taken up; pass "
+                f"it the step from restore(), {self._stored.start}, as start_step"
+            )
+        orders = []
+        for source in self._passes.sources_of(step):
+            trail = source.positions
+            self._warn_once(trail.warning if trail else "")
+            orders.append(trail.beside(source.order, step) if trail else source.order)
+        return combined(orders)
 
     def resumes(self, origin: str, step: int, why: str, order: DataOrder | None) -> None:
         """The state is from there, and this step comes next. `why` says why from no snapshot."""
         self._reporter.resume(origin, step, why)
+        # A second Checkpointer, which has seen no data, must not take the positions away.
+        if order is not None:
+            self._stored = Stored(order, step)
 
     def add_saver(
         self,
@@ -116,8 +151,13 @@ class TrainingLoop:
         self._service = self._service or ServiceNotice(sync_point)
         return self._service
 
-    def _hand_over(self, steps: Steps, order: DataOrder, peers: Peers) -> Steps:
-        current = self._passes.begin(order)
+    def _warn_once(self, warning: str) -> None:
+        if warning and warning not in self._warned:
+            self._warned.add(warning)
+            _log.warning("%s", warning)
+
+    def _hand_over(self, steps: Steps, current: Pass, peers: Peers) -> Steps:
+        self._passes.begin(current)
         try:
             with closing(steps):
                 asked = self._own_time(peers)

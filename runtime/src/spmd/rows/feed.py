@@ -8,20 +8,34 @@ dropped.
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from spmd.arguments import whole_number, whole_number_or_none
 from spmd.errors import ReadError
-from spmd.loop.steps import Step
+from spmd.loop.positions import OwnPosition, Trail
+from spmd.loop.steps import RowMap, Step
 from spmd.loop.training import TrainingLoop
 from spmd.rows import checks
 from spmd.rows.agreeing import AgreedAhead, Item
+from spmd.rows.bookmarks import Bookmark
+from spmd.rows.host_columns import names_of
 from spmd.rows.local_batch import LocalBatch, from_batch
+from spmd.rows.nesting import Key
 from spmd.rows.placing import Backend, Placer, Specs
 from spmd.rows.prefetch import DEFAULT_DEPTH, prefetched
-from spmd.rows.shares import Shares, nearest_multiples
+from spmd.rows.recipe import WEIGHTS, fingerprinted, recipe_of
+from spmd.rows.resuming import Reading
+from spmd.rows.shares import Shares, nearest_multiples, rows_of
+from spmd.rows.skipping import Skip, Skipped
+from spmd.rows.streams import Stream
+
+_log = logging.getLogger("spmd")
 
 # The most that the default depth grows to, in batches and in a host's bytes.
 _DEEPEST, _DEEPEST_BYTES = 64, 8 * 1024 * 1024
@@ -44,53 +58,109 @@ def feed_batches(
     batch_size: int | None,
     start_step: int,
     prefetch: int,
+    skip: Skip,
+    on_host: Key | Sequence[Key],
+    fingerprint: Any,
 ) -> Generator[Step, None, None]:
-    start = whole_number("start_step", start_step, 0)
+    start, skipped = whole_number("start_step", start_step, 0), Skipped(skip)
     batch_size = whole_number_or_none("batch_size", batch_size, 1)
     placement = checks.placement_settings(backend.mesh, batch_axes, specs)
-    backend.peers.agree("a feed", {**placement, "batch size": batch_size, "start_step": start})
-    feed = _Feed(
-        backend, Shares(backend.mesh, batch_axes, backend.peers.process), specs, batch_size
+    own = fingerprinted(fingerprint)
+    settings = {"batch size": batch_size, "start_step": start, "skip": skipped.runs}
+    backend.peers.agree("a feed", {**placement, **settings, **own})
+    # All else about a stream may rightly differ between hosts, or after a restart.
+    weights = backend.peers.settle(
+        "a feed's mixture", recipe_of(local_batches).get(WEIGHTS), _first
     )
+    # A copy, because a stream may refill its buffer while a transfer still reads it.
+    to_batch = partial(from_batch, on_host=names_of(on_host), copy=True)
+    reading = Reading(Stream(local_batches), to_batch, backend.peers.host)
+    shares = Shares(backend.mesh, batch_axes, backend.peers.process)
+    feed = _Feed(reading, backend, shares, specs, batch_size)
     # Each shard's stream is its own, so a position in them means nothing with another count.
-    order = {"data shards": feed.shards}
+    order = {"data shards": feed.shards, **({WEIGHTS: weights} if weights else {}), **own}
     loop.announce(order, start)
     depth = whole_number("prefetch", prefetch, 0)
-    fed = feed.steps(local_batches, start, depth, may_deepen=isinstance(prefetch, _Default))
-    return loop.hand_over(fed, order, backend.peers)
+
+    def steps() -> Generator[Step, None, None]:
+        stored = loop.stored_positions(start)
+        with stored.taken() if stored else nullcontext() as bookmarks:
+            fed = feed.steps(bookmarks, start, depth, may_deepen=isinstance(prefetch, _Default))
+            with closing(fed):
+                yield from (step for step in fed if step.step not in skipped)
+
+    return loop.hand_over(steps(), order, backend.peers, feed.row_map, feed.trail)
 
 
 class _Feed:
     def __init__(
-        self, backend: Backend, shares: Shares, specs: Specs, batch_size: int | None
+        self,
+        reading: Reading,
+        backend: Backend,
+        shares: Shares,
+        specs: Specs,
+        batch_size: int | None,
     ) -> None:
-        self._backend, self._shares, self._specs = backend, shares, specs
+        self._reading, self._backend, self._shares, self._specs = reading, backend, shares, specs
         self._peers = backend.peers.branch()
         self._shard, self.shards, self._blocks = shares.data_shard()
-        self._block_size = None if batch_size is None else shares.block_size(batch_size)
+        self._block_size = 0 if batch_size is None else shares.block_size(batch_size)
+        self.trail = Trail()
 
     def steps(
-        self, source: Iterable[Any], start: int, depth: int, *, may_deepen: bool
+        self, bookmarks: dict[str, Any] | None, start: int, depth: int, *, may_deepen: bool
     ) -> Generator[Step, None, None]:
-        batches = self._read(source, start)
+        batches = self._read(self._own(bookmarks), start)
         first, error = _try_next(batches)
-        post = {"form": checks.form_post(first), "rows": first.rows if first else 0}
-        form, largest = self._peers.settle("a feed's first batch", post, _judge_first, error)
+        post = {
+            "form": checks.form_post(first),
+            "rows": first.rows if first else 0,
+            "has a position": self._reading.bookmark is not None,
+            "warning": self._reading.warning,
+        }
+        form, largest, has_positions, warning = self._peers.settle(
+            "a feed's first batch", post, _judge_first, error
+        )
         if form is None:
             return
-        size = self._block_size or self._block_size_for(largest, batches)
+        self.trail.warning = warning if self._peers.leads else ""
+        bookmark = self._reading.bookmark
+        size = self._block_size = self._block_size or self._block_size_for(largest, batches)
         form = checks.form_to_use(first, form)
         placer = Placer(self._backend, self._shares, self._blocks, size, form, self._specs)
-        endless = itertools.chain(iter([first]), batches, itertools.repeat(None))
+        later = itertools.chain(batches, itertools.repeat(None))
+        marked = ((batch, self._reading.bookmark) for batch in later)
+        endless = itertools.chain(iter([(first, bookmark)]), marked)
         del first
         placed = (
-            self._place(batch, step, placer, size * len(self._blocks))
-            for step, batch in enumerate(endless, start)
+            self._place(*read, step, placer, size * len(self._blocks))
+            for step, read in enumerate(endless, start)
         )
         fitting = min(_DEEPEST, _DEEPEST_BYTES // max(placer.batch_bytes, 1)) if may_deepen else 0
         with closing(self._agreed(placed, start, depth, max(depth, fitting))) as agreed:
-            for step, (data, rows) in enumerate(agreed, start):
+            for step, (data, rows, bookmark) in enumerate(agreed, start):
+                if has_positions:
+                    self.trail.add(
+                        OwnPosition(step, self._shard, bookmark, len(self._peers.members))
+                    )
                 yield Step(step, data, placer.mask(rows))
+
+    def row_map(self) -> RowMap:
+        """A stream's only order is its own, so the rows of one data shard follow another's."""
+        shard_of_row = np.empty(self._shares.count * self._block_size, np.int64)
+        for shard, blocks in enumerate(self._shares.data_shards()):
+            shard_of_row[rows_of(blocks, self._block_size)] = shard
+        own = rows_of(self._shares.owned, self._block_size)
+        return RowMap(self._peers, own, lambda _, rows: shard_of_row[rows])
+
+    def _own(self, bookmarks: dict[str, Any] | None) -> Bookmark | None:
+        if bookmarks and len(bookmarks) != self.shards:
+            if self._peers.leads:
+                message = "the saved positions are those of %d streams, so these %d are not moved"
+                _log.warning(message, len(bookmarks), self.shards)
+            return None
+        saved = bookmarks and bookmarks[str(self._shard)]
+        return Bookmark(*saved) if saved else None
 
     def _agreed(
         self, placed: Iterator[Item], start: int, depth: int, deepest: int
@@ -112,14 +182,11 @@ class _Feed:
                     return
                 yield value
 
-    def _read(self, source: Iterable[Any], step: int) -> Iterator[LocalBatch]:
+    def _read(self, saved: Bookmark | None, step: int) -> Iterator[LocalBatch]:
         try:
-            for value in source:
-                # A copy, because a stream may refill its buffer while a transfer still reads it.
-                batch = from_batch(value, copy=True)
-                if batch.rows:
-                    yield batch
-                    step += 1
+            for batch in self._reading.batches(saved):
+                yield batch
+                step += 1
         except Exception as error:
             raise ReadError(
                 f"{self._peers.host} could not read its batch for step {step}: "
@@ -141,7 +208,14 @@ class _Feed:
         second, error = _try_next(batches)
         return self._peers.any("a feed's second batch", second is not None, error)
 
-    def _place(self, batch: LocalBatch | None, step: int, placer: Placer, room: int) -> Item:
+    def _place(
+        self,
+        batch: LocalBatch | None,
+        bookmark: Bookmark | None,
+        step: int,
+        placer: Placer,
+        room: int,
+    ) -> Item:
         rows = batch.rows if batch else 0
         if rows > room:
             raise ValueError(
@@ -151,7 +225,7 @@ class _Feed:
         checksums = {}
         if self._shares.shared:
             checksums[f"data shard {self._shard} at step {step}"] = batch and batch.checksum()
-        return Item((placer.data(batch, step), rows), [rows, checksums])
+        return Item((placer.data(batch, step), rows, bookmark), [rows, checksums])
 
 
 def _topic(step: int) -> str:
@@ -166,9 +240,18 @@ def _try_next(items: Iterator[Any]) -> tuple[Any, Exception | None]:
         return None, error
 
 
-def _judge_first(posts: dict[str, Any]) -> tuple[Any, int]:
+def _first(posts: dict[str, Any]) -> Any:
+    return next(filter(None, posts.values()), None)
+
+
+def _judge_first(posts: dict[str, Any]) -> tuple[Any, int, bool, str]:
     form = checks.common_form({host: post["form"] for host, post in posts.items()})
-    return form, max(post["rows"] for post in posts.values())
+    return (
+        form,
+        max(post["rows"] for post in posts.values()),
+        any(post["has a position"] for post in posts.values()),
+        max(post["warning"] for post in posts.values()),
+    )
 
 
 def _judge_step(posts: dict[str, Any]) -> bool:

@@ -7,16 +7,23 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from spmd.arguments import whole_number, whole_number_or_none
-from spmd.loop.steps import Step
+from spmd.loop.steps import RowMap, Step
 from spmd.loop.training import TrainingLoop
 from spmd.rows import checks
+from spmd.rows.host_columns import names_of
 from spmd.rows.local_batch import Form, LocalBatch
+from spmd.rows.nesting import Key
 from spmd.rows.placing import Backend, Placer, Specs
 from spmd.rows.prefetch import DEFAULT_DEPTH, prefetched
 from spmd.rows.reader import Read, Reader, Reads, ThreadReads
+from spmd.rows.recipe import fingerprinted, recipe_of
 from spmd.rows.schedule import Plan, Schedule
 from spmd.rows.shares import Shares, rows_of
+from spmd.rows.skipping import Skip, Skipped
 from spmd.rows.source import Collate, Source, Transform
 
 
@@ -40,22 +47,27 @@ class BaseLoader:
         transform: Transform | None,
         prefetch: int | None,
         readers: int,
+        skip: Skip,
+        on_host: Key | Sequence[Key],
+        fingerprint: Any,
         collate: Collate | None = None,
     ) -> None:
-        self._source = Source(dataset, transform, collate)
+        self._source = Source(dataset, transform, collate, names_of(on_host))
         order = {
             "dataset length": self._source.length,
             "batch size": whole_number("batch_size", batch_size, 1),
             "shuffle": bool(shuffle),
             "seed": whole_number("seed", seed, 0),
             "remainder": remainder,
+            **recipe_of(dataset),
+            **fingerprinted(fingerprint),
         }
+        self._skipped = Skipped(skip)
         self._start = whole_number("start_step", start_step, 0)
         epochs = whole_number_or_none("epochs", epochs, 1)
         placement = checks.placement_settings(backend.mesh, batch_axes, specs)
-        backend.peers.agree(
-            "a Loader", {**order, **placement, "epochs": epochs, "start_step": self._start}
-        )
+        steps = {"epochs": epochs, "start_step": self._start, "skip": self._skipped.runs}
+        backend.peers.agree("a Loader", {**order, **placement, **steps})
         self._peers = backend.peers.branch()
         self._backend, self._loop, self._specs, self._order = backend, loop, specs, order
         self._schedule = Schedule(
@@ -70,7 +82,8 @@ class BaseLoader:
             prefetch = 0 if self._source.is_instant(len(self._rows)) else DEFAULT_DEPTH
         self._prefetch = whole_number("prefetch", prefetch, 0)
         self._readers = whole_number("readers", readers, 1)
-        self._is_spent = self._stop is not None and self._start >= self._stop
+        self._runs = list(self._skipped.others(self._start, self._stop))
+        self._is_spent = not self._runs
         if not self._is_spent:
             loop.announce(order, self._start)
 
@@ -82,18 +95,30 @@ class BaseLoader:
         """How many steps a loop over this Loader takes."""
         if self._stop is None:
             raise TypeError("a Loader with epochs=None has no end; see steps_per_epoch")
-        return max(self._stop - self._start, 0)
+        return sum((stop or 0) - start for start, stop in self._runs)
+
+    def examples_at(self, step: int) -> list[int]:
+        """The dataset's index for each real row of that step's batch. It reads nothing."""
+        step = whole_number("step", step, 0)
+        if self._stop is not None and step >= self._stop:
+            raise ValueError(f"step is {step}, but this Loader's last is {self._stop - 1}")
+        return list(self._schedule.examples(step, np.arange(self._schedule.batch_size)).tolist())
 
     def __iter__(self) -> Generator[Step, None, None]:
         if self._is_spent:
             # Its data was cut short, or it ended before the save, beside Loaders that exist by now.
             self._loop.announce(self._order, self._start)
-        return self._loop.hand_over(self._steps(), self._order, self._peers)
+        rows = RowMap(self._peers, rows_of(self._shares.owned, self._block_size), self._ranks)
+        return self._loop.hand_over(self._steps(), self._order, self._peers, lambda: rows)
+
+    def _ranks(self, step: int, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        epoch = step // self.steps_per_epoch
+        return self._schedule.examples(step, rows) + epoch * self._schedule.length
 
     def _steps(self) -> Generator[Step, None, None]:
         if self._is_spent:
             return
-        plans = self._schedule.plans(self._rows, self._start, self._stop)
+        plans = (plan for run in self._runs for plan in self._schedule.plans(self._rows, *run))
         with closing(self._read(self._reader, plans)) as reads:
             first, form = self._read_first(reads)
             shares = self._shares
@@ -118,7 +143,8 @@ class BaseLoader:
             plan, batch = next(reads)
         except Exception as error:
             raised = error
-        post = {"form": checks.form_post(batch), "checksums": self._checksums(batch, self._start)}
+        first = self._runs[0][0]
+        post = {"form": checks.form_post(batch), "checksums": self._checksums(batch, first)}
         agreed = self._peers.settle("a Loader's first batch", post, _judge_first, raised)
         return (plan, batch), checks.form_to_use(batch, agreed)
 

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import sys
 from collections import namedtuple
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Optional, Union
 
 import numpy as np
@@ -28,20 +28,24 @@ class Node(NamedTuple):
 
 
 Nesting = Optional[Node]
+Whole = Callable[[Path, Any], bool]
 
 
-def flatten(value: Any) -> tuple[Nesting, list[Any]]:
+def flatten(value: Any, whole: Whole | None = None) -> tuple[Nesting, list[Any]]:
+    """A container for which `whole` is true is a leaf."""
     leaves: list[Any] = []
-    return _walk(value, leaves), leaves
+    return _walk(value, leaves, (), whole), leaves
 
 
-def _walk(value: Any, leaves: list[Any]) -> Nesting:
-    opened = None if isinstance(value, (np.ndarray, np.generic, int, float)) else _open(value)
+def _walk(value: Any, leaves: list[Any], path: Path, whole: Whole | None) -> Nesting:
+    is_leaf = isinstance(value, (np.ndarray, np.generic, int, float))
+    opened = None if is_leaf or (whole and whole(path, value)) else _open(value)
     if opened is None:
         leaves.append(value)
         return None
     kind, entries = opened
-    return Node(kind, tuple(entries), tuple([_walk(child, leaves) for child in entries.values()]))
+    children = [_walk(child, leaves, (*path, key), whole) for key, child in entries.items()]
+    return Node(kind, tuple(entries), tuple(children))
 
 
 def _open(value: Any) -> tuple[type, dict[Any, Any]] | None:
@@ -64,7 +68,7 @@ def _open(value: Any) -> tuple[type, dict[Any, Any]] | None:
 def _holds_scalars(value: Any) -> bool:
     while isinstance(value, list) and value:
         value = value[0]
-    return isinstance(value, (list, int, float, complex, str, bytes, np.generic))
+    return value is None or isinstance(value, (list, int, float, complex, str, bytes, np.generic))
 
 
 def unflatten(nesting: Nesting, leaves: Iterator[Any]) -> Any:
@@ -84,8 +88,8 @@ def paths(nesting: Nesting) -> list[Path]:
     return [(key, *rest) for key, child in pairs for rest in paths(child)]
 
 
-def leaf_name(path: Path) -> str:
-    return "data" + "".join(f"[{key!r}]" for key in path)
+def leaf_name(path: Path, root: str = "data") -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
 
 
 def to_json(nesting: Nesting) -> Any:

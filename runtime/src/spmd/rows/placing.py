@@ -13,7 +13,7 @@ from spmd.peers.group import Peers
 from spmd.rows import nesting as nest
 from spmd.rows.local_batch import Form, LocalBatch
 from spmd.rows.nesting import Path
-from spmd.rows.shares import MeshMap, Shares, nearest_multiples
+from spmd.rows.shares import MeshMap, Shares, nearest_multiples, rows_of
 
 # For each dimension of an array, the mesh axes that split it.
 Spec = tuple[tuple[str, ...], ...]
@@ -65,8 +65,12 @@ class Placer:
         batch_size = shares.count * block_size
         paths = nest.paths(form.nesting)
         _require_leaves(specs, paths)
-        self._place_leaves = []
-        for path, (_, row_shape) in zip(paths, form.leaves):
+        self._batch_size, self._global_rows = batch_size, rows_of(blocks, block_size)
+        self._place_leaves: list[Callable[[Any], Any] | None] = []
+        for path, (dtype, row_shape) in zip(paths, form.leaves):
+            if dtype.hasobject:
+                self._place_leaves.append(None)
+                continue
             shape = (batch_size, *row_shape)
             spec = _spec_of(path, shape, specs, shares)
             self._place_leaves.append(placing(nest.leaf_name(path), shape, spec))
@@ -78,8 +82,19 @@ class Placer:
             batch = self._form.empty()
         if batch.form != self._form:
             self._form.require(batch.form, f"step {step} of {self._backend.peers.host}")
-        arrays = [place(leaf) for place, leaf in zip(self._place_leaves, batch.padded(self._rows))]
+        arrays = [
+            place(padded) if place else self._among_all_rows(leaf)
+            for place, leaf, padded in zip(
+                self._place_leaves, batch.leaves, batch.padded(self._rows)
+            )
+        ]
         return nest.unflatten(self._form.nesting, iter(arrays))
+
+    def _among_all_rows(self, leaf: NDArray[Any]) -> NDArray[Any]:
+        """Row i of a host's column is row i of the arrays, or None where the host has read none."""
+        column = np.full(self._batch_size, None, object)
+        column[self._global_rows[: len(leaf)]] = leaf
+        return column
 
     def mask(self, real_rows: int) -> Any:
         """True for the first `real_rows` local rows. Nearly every step can reuse the full one."""

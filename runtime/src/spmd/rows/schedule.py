@@ -49,6 +49,9 @@ class Schedule:
         full, tail = divmod(self.length, self.batch_size)
         return full + (tail > 0 and self.remainder == "pad")
 
+    def examples(self, step: int, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        return next(self.plans(rows, step, step + 1)).examples
+
     def plans(self, rows: NDArray[np.int64], start: int, stop: int | None) -> Iterator[Plan]:
         """What goes in `rows`, which ascend, at each step from `start` up to `stop`."""
         step = start

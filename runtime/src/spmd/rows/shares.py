@@ -70,6 +70,8 @@ class Shares:
         if not self.held:
             raise ValueError(f"process {process} has no device in the mesh {mesh}")
         self.shared: list[int] = [b for b in self.held if (self._holders[b] != process).any()]
+        # Of the processes that hold a block, the first speaks for it.
+        self.owned: list[int] = [b for b in self.held if self._holders[b].min() == process]
 
     def block_size(self, batch_size: int) -> int:
         if batch_size % self.count:
@@ -84,13 +86,16 @@ class Shares:
 
         Processes that have a block in common must read the same stream, so they are one shard.
         """
-        shards = _equal_groups(_linked_blocks(self._holders))
+        shards = self.data_shards()
         index = next(i for i, blocks in enumerate(shards) if self.held[0] in blocks)
         return index, len(shards), shards[index]
 
+    def data_shards(self) -> list[list[int]]:
+        return _equal_groups(_linked_blocks(self._holders))
+
 
 def rows_of(blocks: Sequence[int], block_size: int) -> NDArray[np.int64]:
-    return np.ravel(np.add.outer(np.array(blocks) * block_size, np.arange(block_size)))
+    return np.ravel(np.add.outer(np.array(blocks, np.int64) * block_size, np.arange(block_size)))
 
 
 def nearest_multiples(size: int, divisor: int) -> str:

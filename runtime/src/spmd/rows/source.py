@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from spmd.rows import crosswise
 from spmd.rows import nesting as nest
-from spmd.rows.local_batch import LocalBatch, from_batch, from_examples
+from spmd.rows.host_columns import cells, is_text
+from spmd.rows.local_batch import LocalBatch, flatten_columns, from_batch, from_examples, ragged
 from spmd.rows.tensors import as_array, as_tensor, is_tensor
 
 Transform = Callable[[Any, int], Any]
@@ -28,12 +29,18 @@ class BadExample(Exception):
 
 
 class Source:
-    def __init__(self, dataset: Any, transform: Transform | None, collate: Collate | None) -> None:
-        self._dataset = dataset
+    def __init__(
+        self,
+        dataset: Any,
+        transform: Transform | None,
+        collate: Collate | None,
+        on_host: Sequence[nest.Key],
+    ) -> None:
+        self._dataset, self._on_host = dataset, on_host
         self._transform, self._collate = transform, collate
         self.needs_seeds = transform is not None
         self._reads_examples = transform is not None or collate is not None
-        self._columns = _as_columns(dataset)
+        self._columns = _as_columns(dataset, on_host)
         if self._columns is None and not (
             hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         ):
@@ -42,10 +49,11 @@ class Source:
                 f"{type(dataset).__name__} lacks; for a stream, use data_shard() and feed()"
             )
         self.length = len(dataset) if self._columns is None else self._columns.rows
-        leaves = [] if self._columns is None else nest.flatten(dataset)[1]
+        leaves = [] if self._columns is None else flatten_columns(dataset, on_host)[1]
         self._were_tensors = [is_tensor(leaf) for leaf in leaves]
-        self._columns_are_ready = self._columns is not None and all(
-            column.dtype.kind in "biuf" and column.dtype.isnative for column in self._columns.leaves
+        columns = [] if self._columns is None else self._columns.leaves
+        self._columns_are_ready = not on_host and all(
+            column.dtype.kind in "biuf" and column.dtype.isnative for column in columns
         )
         # PyTorch and Hugging Face use the first name, Grain the second.
         self._read_many = getattr(dataset, "__getitems__", getattr(dataset, "_getitems", None))
@@ -69,15 +77,15 @@ class Source:
             if not self._reads_examples and self._columns_are_ready:
                 return LocalBatch(nesting, leaves)
             if not self._reads_examples:
-                return from_batch(nest.unflatten(nesting, iter(leaves)), copy=False)
+                return from_batch(nest.unflatten(nesting, iter(leaves)), self._on_host, copy=False)
             # The user's functions get tensors where the dataset has tensors.
             given = [as_tensor(x) if was else x for x, was in zip(leaves, self._were_tensors)]
             values = (nest.unflatten(nesting, iter(row)) for row in zip(*given))
         if self._transform is not None:
             values = _each(self._transform, values, seeds)
         if self._collate is not None:
-            return _collated(self._collate, list(values))
-        return from_examples(values, examples.tolist())
+            return _collated(self._collate, list(values), self._on_host)
+        return from_examples(values, examples.tolist(), self._on_host)
 
     def _read_values(self, indices: list[int]) -> Iterator[Any]:
         one_by_one = _each(self._dataset.__getitem__, indices)
@@ -93,13 +101,13 @@ class Source:
         return iter(values)
 
 
-def _collated(collate: Collate, values: list[Any]) -> LocalBatch:
+def _collated(collate: Collate, values: list[Any], on_host: Sequence[nest.Key]) -> LocalBatch:
     try:
         value = collate(values)
     except Exception as error:
         raise BadExample(None) from error
     # A copy, because it may refill its buffer while a transfer still reads it.
-    batch = from_batch(value, copy=True)
+    batch = from_batch(value, on_host, copy=True)
     if batch.rows != len(values):
         raise ValueError(
             f"collate_fn made {batch.rows} rows of {len(values)} examples; it must make one row of "
@@ -125,19 +133,20 @@ def _is_in_memory(array: Any) -> bool:
     return isinstance(array, np.ndarray) or is_tensor(array)
 
 
-def _as_columns(dataset: Any) -> LocalBatch | None:
+def _as_columns(dataset: Any, on_host: Sequence[nest.Key]) -> LocalBatch | None:
     """An array, a memory map, or a dict of them: sources that NumPy reads in one call."""
     named = isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset)
     if not named and type(dataset) not in (np.ndarray, np.memmap) and not is_tensor(dataset):
         return None
-    nesting, values = nest.flatten(dataset)
+    nesting, values = flatten_columns(dataset, on_host)
     if column := _a_list(nesting, ()) or crosswise.listed_rows(nesting, values, tensors_too=True):
         raise TypeError(
             f"a dict is read as columns, but {column}; make it one array with np.stack, or pass "
             "a list of examples as the dataset. If each is a column, give each a name"
         )
     names = [nest.leaf_name(path) for path in nest.paths(nesting)]
-    columns = [_as_column(name, value) for name, value in zip(names, values)]
+    held = [nest.leaf_name((key,)) for key in on_host]
+    columns = [_as_column(name, value, name in held) for name, value in zip(names, values)]
     if len({column.shape[:1] for column in columns}) != 1 or columns[0].ndim == 0:
         shapes = [f"{name} is {list(column.shape)}" for name, column in zip(names, columns)]
         raise ValueError(
@@ -156,7 +165,9 @@ def _a_list(nesting: nest.Nesting, path: nest.Path) -> str | None:
     return next(filter(None, inner), None)
 
 
-def _as_column(name: str, value: Any) -> NDArray[Any]:
+def _as_column(name: str, value: Any, on_host: bool) -> NDArray[Any]:
+    if isinstance(value, (list, tuple)) and (on_host or is_text(value)):
+        return cells(value)
     # NumPy would read anything else whole, on every host.
     if not isinstance(value, (np.ndarray, list)) and not is_tensor(value):
         raise TypeError(
@@ -166,4 +177,4 @@ def _as_column(name: str, value: Any) -> NDArray[Any]:
     try:
         return as_array(value)
     except ValueError as error:
-        raise ValueError(f"{name} is ragged; pad it to one length") from error
+        raise ragged(name) from error

@@ -3,8 +3,9 @@
 from spmd.errors import DisagreementError, PeerError, ReadError
 from spmd.layout.axes import Axis
 from spmd.loop.steps import Step
+from spmd.rows.packing import Packed
 from spmd.torch._checkpoints import Checkpointer, read_checkpoint
-from spmd.torch._data import Loader, data_shard, feed
+from spmd.torch._data import Loader, data_shard, feed, gather
 from spmd.torch._mesh import make_mesh
 from spmd.torch._start import init
 
@@ -13,11 +14,13 @@ __all__ = [
     "Checkpointer",
     "DisagreementError",
     "Loader",
+    "Packed",
     "PeerError",
     "ReadError",
     "Step",
     "data_shard",
     "feed",
+    "gather",
     "init",
     "make_mesh",
     "read_checkpoint",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -15,14 +15,16 @@ from spmd.arguments import whole_number
 from spmd.loop.current import current_loop
 from spmd.loop.steps import Step
 from spmd.rows.feed import DEFAULT_PREFETCH, feed_batches
+from spmd.rows.gathering import gather_results
 from spmd.rows.loader import BaseLoader
-from spmd.rows.nesting import Path
+from spmd.rows.nesting import Key, Path
 from spmd.rows.placing import Assemble, Indices, Spec, Specs
 from spmd.rows.reader import Reader, Reads
 from spmd.rows.schedule import Plan
 from spmd.rows.shares import Shares
+from spmd.rows.skipping import Skip
 from spmd.rows.source import Collate, Transform
-from spmd.rows.tensors import as_tensor
+from spmd.rows.tensors import as_array, as_tensor
 from spmd.torch import _internals
 from spmd.torch._mesh import map_of
 from spmd.torch._start import joined
@@ -50,6 +52,10 @@ class Loader(BaseLoader):
       prefetch: batches to read and transfer ahead, on a thread. 0 reads in the caller's thread.
         By default 2, or 0 for small batches of arrays in memory, where a thread would only cost.
       readers: threads that share each batch's reading. Above 1, the dataset must be thread-safe.
+      skip: steps, or ranges of steps, to leave out. The others keep their numbers and batches.
+      on_host: keys of columns that stay on the host, as text does by itself. Each is an array of
+        objects, with None in the rows that this host has not read.
+      fingerprint: text, numbers, or lists and dicts of them. A resume with another is refused.
     """
 
     def __init__(
@@ -70,6 +76,9 @@ class Loader(BaseLoader):
         num_workers: int = 0,
         prefetch: int | None = None,
         readers: int = 1,
+        skip: Skip = (),
+        on_host: Key | Sequence[Key] = (),
+        fingerprint: Any = None,
     ) -> None:
         self._workers = whole_number("num_workers", num_workers, 0)
         if self._workers and readers != 1:
@@ -95,6 +104,9 @@ class Loader(BaseLoader):
             collate=collate_fn,
             prefetch=prefetch,
             readers=readers,
+            skip=skip,
+            on_host=on_host,
+            fingerprint=fingerprint,
         )
 
     def __iter__(self) -> Generator[Step, None, None]:
@@ -124,13 +136,19 @@ def feed(
     batch_size: int | None = None,
     start_step: int = 0,
     prefetch: int = DEFAULT_PREFETCH,
+    skip: Skip = (),
+    on_host: Key | Sequence[Key] = (),
+    fingerprint: Any = None,
 ) -> Generator[Step, None, None]:
     """Turn each host's `DataLoader` over its `data_shard` into `(step, data, mask)`.
 
     It ends when every host has run out. Short and missing batches are padded to the size of the
-    largest first batch, or to a data shard's part of the global `batch_size`. `start_step` numbers
-    the first batch and skips none: the stream must already be at that position. Unless `prefetch`
+    largest first batch, or to a data shard's part of the global `batch_size`. Unless `prefetch`
     is given, small batches are read up to 64 ahead once steps have had to wait for other hosts.
+
+    `start_step` numbers the first batch. If it is the step from a Checkpointer's `restore`, a
+    stream that offers its position goes on after the last batch that was trained on. The script
+    must move any other. `skip`, `on_host` and `fingerprint` are as for a Loader.
     """
     steps = feed_batches(
         local_batches,
@@ -141,6 +159,9 @@ def feed(
         batch_size=batch_size,
         start_step=start_step,
         prefetch=prefetch,
+        skip=skip,
+        on_host=on_host,
+        fingerprint=fingerprint,
     )
     return _synced(steps)
 
@@ -153,6 +174,20 @@ def _synced(steps: Generator[Step, None, None]) -> Generator[Step, None, None]:
         for step in steps:
             yield step
             torch_xla.sync()
+
+
+def gather(function: Callable[[Any], Any], steps: Iterable[Step]) -> Any:
+    """What `function(data)` gives for each example of a Loader or a feed, on every host.
+
+    It must return a value for each row: global arrays, a host's columns, lists, or a nest of them.
+    The result is that nest of NumPy arrays, in the dataset's order and without the padding.
+    """
+    return gather_results(function, steps, current_loop(), _fetched)
+
+
+def _fetched(values: list[Any]) -> list[Any]:
+    torch_xla.sync()  # Or each result would be a program of its own.
+    return [as_array(value.cpu()) if torch.is_tensor(value) else value for value in values]
 
 
 class _Backend:

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from spmd.errors import ReadError
+from spmd.rows.host_columns import is_on_host
 from spmd.rows.local_batch import LocalBatch
 from spmd.rows.reader import Read, Reader
 from spmd.rows.schedule import Plan
@@ -85,7 +86,7 @@ class _Batches(Dataset[Any]):
     def __getitem__(self, plan: Plan) -> Any:
         nesting, leaves = self._reader.read(plan) or (None, [])
         # Tensors reach the parent through shared memory. Arrays would be pickled down a pipe.
-        return plan, nesting, [as_tensor(leaf) for leaf in leaves]
+        return plan, nesting, [leaf if is_on_host(leaf) else as_tensor(leaf) for leaf in leaves]
 
 
 def _first_to_die(workers: set[BaseProcess]) -> BaseProcess | None:
