@@ -13,6 +13,7 @@ from tests.pytorch import hosts
 from tests.runtime import launcher
 from tests.runtime.accidents import AccidentClaims
 from tests.runtime.agreeing_claims import AgreeingClaims
+from tests.runtime.programs import real_data
 from tests.tpu import devices_of
 
 pytestmark = pytest.mark.skipif(hosts.obstacle() is not None, reason=str(hosts.obstacle()))
@@ -66,10 +67,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def four_hosts(folder):
+def four_hosts(folder, tmp_path_factory):
     """One host has SIGTERM in step 4, when no save is due."""
     training = ["training", str(folder), {"fsdp": -1}, 0, [4, 2]]
-    results = run("four_hosts", ["disagree"], ["agree"], training)
+    data = ["data", str(tmp_path_factory.mktemp("streams"))]
+    results = run("four_hosts", ["disagree"], ["agree"], data, training)
     results[0]["files"] = sorted(str(path.relative_to(folder)) for path in folder.glob("*/**/*"))
     return results
 
@@ -270,3 +272,11 @@ def test_processes_that_torchrun_has_numbered_do_not_each_train_alone():
 def test_a_spawned_worker_stays_on_the_cpu_and_joins_nothing():
     results = hosts.run(["-m", "tests.pytorch.programs.spawning"], "v4-16")
     assert results == [{"own": "TPU", "on_cpu": True, "processes": 1}] * 2
+
+
+def test_every_host_gathers_each_example_s_result_and_text_in_order(four_hosts):
+    assert [host["gathered"] for host in four_hosts] == [[real_data.gathered()] * 2] * 4
+
+
+def test_streams_of_uneven_lengths_each_resume_where_they_were(four_hosts):
+    assert [host["resumed_streams"] for host in four_hosts] == [real_data.unbroken(4)] * 4

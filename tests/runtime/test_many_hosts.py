@@ -8,7 +8,7 @@ import pytest
 
 from tests.runtime.agreeing_claims import AgreeingClaims
 from tests.runtime.launcher import run
-from tests.runtime.programs import feeding
+from tests.runtime.programs import feeding, real_data
 
 # How many rows of the 24 each host holds, and how many data shards there are.
 MESHES = {
@@ -53,6 +53,15 @@ def test_a_host_reads_only_its_devices_rows_and_each_once(name, hosts, on_one_de
 
 def test_a_leaf_s_own_spec_splits_its_sequence_axis(hosts):
     assert {case["token share"] for host in hosts for case in host["load"].values()} == {4}
+
+
+@pytest.mark.parametrize("name", MESHES)
+def test_every_host_gathers_each_example_s_result_and_text_in_order(name, hosts):
+    assert [host["gathered"][name] for host in hosts] == [real_data.gathered()] * 4
+
+
+def test_streams_of_uneven_lengths_each_resume_where_they_were(hosts):
+    assert [host["resumed"] for host in hosts] == [real_data.unbroken(4)] * 4
 
 
 def test_1001_examples_count_as_1001(hosts):

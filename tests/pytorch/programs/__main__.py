@@ -14,12 +14,13 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
+import spmd.torch
 from spmd.torch import Checkpointer, Loader, feed, init, make_mesh
 from spmd.torch._start import joined
 from tests.pytorch.programs import feeding, training
 from tests.runtime.accidents import Accidents, Framework
 from tests.runtime.launcher import report
-from tests.runtime.programs import agreeing
+from tests.runtime.programs import agreeing, real_data
 
 
 def group():
@@ -102,9 +103,16 @@ def accidents(folder):
     report(seeds=[*seeds, xm.get_rng_state()])
 
 
+def data(folder):
+    own, shared = make_mesh({"data": -1}), make_mesh({"data": 2, "tensor": -1})
+    report(gathered=[real_data.evaluate(spmd.torch, mesh, "data") for mesh in (own, shared)])
+    report(resumed_streams=real_data.resume(spmd.torch, own, "data", folder))
+
+
 PROGRAMS = {
     "accidents": accidents,
     "agree": agree,
+    "data": data,
     "group": group,
     "disagree": disagree,
     "raise_on": raise_on,

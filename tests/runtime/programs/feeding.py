@@ -15,7 +15,7 @@ import spmd.peers.group
 from spmd.jax import Loader, data_shard, feed, init, make_mesh
 from spmd.jax._internals import peers_of
 from tests.runtime.launcher import report
-from tests.runtime.programs import agreeing
+from tests.runtime.programs import agreeing, real_data
 
 LENGTH, BATCH_SIZE, SEED = 37, 24, 5
 
@@ -157,6 +157,11 @@ def main():
     total = jax.jit(lambda data, mask: (mask.sum(), data.sum(where=mask)))
     sums = [jax.device_get(total(data, mask)) for _, data, mask in Loader(range(1001), mesh, 128)]
     report(evaluation=np.sum(sums, axis=0).tolist())
+
+    report(
+        gathered={name: real_data.evaluate(spmd.jax, *case) for name, case in all_meshes.items()}
+    )
+    report(resumed=real_data.resume(spmd.jax, mesh, "data", f"{os.environ['SCRATCH']}/streams"))
 
     tiny = Recording(3)
     report(tiny={"batches": gathered(Loader(tiny, mesh, 8), mesh), "reads": tiny.reads})
