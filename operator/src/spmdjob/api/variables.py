@@ -16,6 +16,7 @@ def job_variables(job: SPMDJob, shape: Shape, host: HostId) -> dict[str, str]:
         "SPMD_NUM_PROCESSES": shape.processes,
         "SPMD_PROCESS_ID": shape.process_id(host),
         "SPMD_NUM_SLICES": shape.slices,
+        "SPMD_HOSTS_PER_SLICE": shape.hosts_per_slice,
         "SPMD_SLICE_ID": host.slice,
         "SPMD_HOST_ID": host.host,
         "SPMD_MESH": encode_axes(shape.mesh),

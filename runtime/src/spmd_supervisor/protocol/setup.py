@@ -43,8 +43,11 @@ class Setup:
 
 
 def attempt_variables(attempt: int, coordinator: str) -> dict[str, str]:
+    host, _, port = coordinator.rpartition(":")
     return {
         "SPMD_ATTEMPT": str(attempt),
         "SPMD_COORDINATOR": coordinator,
+        "SPMD_COORDINATOR_HOST": host,
+        "SPMD_COORDINATOR_PORT": port,
         "JAX_COORDINATOR_ADDRESS": coordinator,
     }
