@@ -31,6 +31,7 @@ def addressed(job: SPMDJob, order: Order, world: World) -> Callable[[HostId], Or
     common = replace(
         order,
         coordinator=variables.coordinator(job.name, order.attempt),
+        next_coordinator=variables.coordinator(job.name, order.attempt + 1),
         addresses=address_of(first.instance) if first else {},
     )
     by_slice = {slice_id: _sharing_out(common, more) for slice_id, more in replaced.items()}

@@ -219,7 +219,8 @@ class Attempt:
         report = self.report
         awaits_a_step = not report.advanced and (self._pattern.in_use or report.step is not None)
         if report.state == wire.RUNNING and report.failure is None and not awaits_a_step:
-            following = replace(self._order, attempt=self.number + 1)
+            coordinator = self._order.next_coordinator or self._order.coordinator
+            following = replace(self._order, attempt=self.number + 1, coordinator=coordinator)
             self._standbys.tend(self._folders(), report.advanced, lambda: self._copies(following))
 
     def _folders(self) -> list[str]:

@@ -155,6 +155,8 @@ class Order:
     standby: bool = _checked(_flag, default=False)
     # The last attempt failed without progress, so a snapshot may hold what made it fail.
     distrust_snapshots: bool = _checked(_flag, default=False)
+    # What the next attempt's will be, so that a standby starts with that attempt's variables.
+    next_coordinator: str = _checked(_text(MAX_LINE), default="")
 
 
 @dataclass(frozen=True)
