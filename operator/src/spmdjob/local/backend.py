@@ -1,15 +1,11 @@
 """The backend for one job on this machine. Its record is in memory, and its hosts are processes."""
 
 import asyncio
-import contextlib
 import math
 import os
-import random
 import secrets
-import socket
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from spmd_supervisor.protocol import wire
 from spmdjob.api.job import SPMDJob
@@ -21,13 +17,12 @@ from spmdjob.decide.actions import Actions
 from spmdjob.decide.events import Event
 from spmdjob.decide.pace import report_seconds
 from spmdjob.decide.world import Node, Terms, World
-from spmdjob.local.host import LOOPBACK, LocalHost, Reader
+from spmdjob.local.coordinators import Coordinators
+from spmdjob.local.host import LocalHost, Reader
 from spmdjob.local.plan import host_setup
 
 # Nothing tells us when a supervisor has ended, so we look.
 _LOOK_SECONDS = 0.1
-# Below the range from which outgoing connections take ports, so that none takes ours meanwhile.
-_COORDINATOR_PORTS = range(20000, 32000)
 _TERMS = Terms("supervisor", "no report comes from {hosts} ({error})")
 _THIS_MACHINE = Node()
 
@@ -43,7 +38,7 @@ class LocalBackend:
         self._secret = secrets.token_hex(32)
         self._links = Links(self._secret, report_seconds(shape.hosts), self.news.set)
         self._hosts: dict[HostId, LocalHost] = {}
-        self._coordinators: dict[int, str] = {}
+        self._coordinators = Coordinators()
 
     def suspend(self) -> None:
         """The first time, the hosts get time to save. The second time, nobody waits."""
@@ -77,9 +72,7 @@ class LocalBackend:
 
     def send(self, job: SPMDJob, order: wire.Order, world: World) -> None:
         if order.action == wire.RUN:
-            if order.attempt not in self._coordinators:
-                self._coordinators = {order.attempt: f"{LOOPBACK}:{_free_port()}"}
-            order = replace(order, coordinator=self._coordinators[order.attempt])
+            order = self._coordinators.addressed(order)
         self._links.send(lambda host: order)
 
     async def act(self, job: SPMDJob, actions: Actions, world: World) -> None:
@@ -108,11 +101,3 @@ class LocalBackend:
 
     async def pass_failed(self, error: Exception) -> None:
         raise error
-
-
-def _free_port() -> int:
-    for port in random.sample(_COORDINATOR_PORTS, 100):
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind((LOOPBACK, port))
-            return port
-    raise OSError(f"no free port on {LOOPBACK} in {_COORDINATOR_PORTS}")
