@@ -17,7 +17,7 @@ from ..joining import jax_start, meeting, seats
 def wrap(distributed: ModuleType, on_joined: Callable[[], None]) -> None:
     def start(initialize: jax_start.Initialize, chosen: dict[str, Any]) -> None:
         arguments = jax_start.fill(
-            _variable("JAX_COORDINATOR_ADDRESS", "SPMD_COORDINATOR"),
+            _coordinator(),
             int(_variable("JAX_NUM_PROCESSES", "SPMD_NUM_PROCESSES")),
             int(_variable("JAX_PROCESS_ID", "SPMD_PROCESS_ID")),
             chosen,
@@ -29,6 +29,14 @@ def wrap(distributed: ModuleType, on_joined: Callable[[], None]) -> None:
         on_joined()
 
     jax_start.intercept(distributed, start, seats.IN_SUPERVISED_JAX)
+
+
+def _coordinator() -> str:
+    """For xpk's scripts the variable holds only a host, which JAX itself cannot take."""
+    address = _variable("JAX_COORDINATOR_ADDRESS", "SPMD_COORDINATOR")
+    if ":" in address.rpartition("]")[2]:
+        return address
+    return f"{address}:{_variable('JAX_COORDINATOR_PORT', 'SPMD_COORDINATOR_PORT')}"
 
 
 def _variable(name: str, ours: str) -> str:
