@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from spmdjob.api import inherited
 from spmdjob.api.base import Json
 from spmdjob.api.spec import EnvVar, Spec
 
@@ -32,7 +33,8 @@ def declared_env(spec: Spec) -> list[EnvVar]:
         except ValidationError as error:
             problem = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise TemplateError(f"the template's variable {entry['name']}: {problem}") from None
-    return list(declared.values())
+    metadata = part(spec.template or {}, "metadata", dict, "template")
+    return [inherited.translated(entry, metadata) for entry in declared.values()]
 
 
 def part(parent: Json, key: str, kind: type, path: str) -> Any:

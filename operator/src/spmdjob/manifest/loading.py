@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from spmdjob.api.base import KIND, Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.errors import Invalid
-from spmdjob.manifest import advice, pod_check
+from spmdjob.manifest import advice, pod_check, references
 from spmdjob.manifest.documents import MAX_BYTES, Document, read_documents
 from spmdjob.manifest.overrides import override
 from spmdjob.pods.manifests import spec_problem
@@ -82,6 +82,8 @@ def load_job(
         # Most of these begin with the field's path.
         line = f":{document.line(('spec', *problem.split()[0].split('.')))}" if document else ""
         raise Invalid(f"{name}{line}: {problem}")
+    for doubt in references.doubts(job):
+        remark(f"{name}: {doubt}")
     return job
 
 
