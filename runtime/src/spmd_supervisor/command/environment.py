@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from spmd_supervisor.joining import cpu, proxies
+from spmd_supervisor.protocol.notes import TRACE_NAME_VARIABLE
 from spmd_supervisor.protocol.setup import POD_UID_VARIABLE, SECRET_VARIABLE, Setup
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -54,6 +55,8 @@ def prepare(
     env.update(proxies.exemptions(env, env.get("SPMD_COORDINATOR", "")))
     if setup.gpus and setup.processes > 1:
         env["CUDA_VISIBLE_DEVICES"] = _share_of_gpus(setup, env, index)
+    if name := _trace_name(setup, env, index):
+        env[TRACE_NAME_VARIABLE] = name
     return [expand(word, known) for word in command], env
 
 
@@ -75,6 +78,14 @@ def _share_of_gpus(setup: Setup, env: Mapping[str, str], index: int) -> str:
     visible = env.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(setup.devices)))
     count = setup.devices // setup.processes
     return ",".join(visible.split(",")[index * count : (index + 1) * count])
+
+
+def _trace_name(setup: Setup, env: Mapping[str, str], index: int) -> str:
+    """The pod's name, for a process that shares its machine's name with another of the job."""
+    host = "-".join(env.get(name, "0") for name in ("SPMD_JOB", "SPMD_SLICE_ID", "SPMD_HOST_ID"))
+    if setup.processes > 1:
+        return f"{host}-{index}"
+    return host if setup.local and env.get("SPMD_NUM_PROCESSES", "1") != "1" else ""
 
 
 def _add_defaults(env: dict[str, str], setup: Setup) -> None:

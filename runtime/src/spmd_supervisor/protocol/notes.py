@@ -14,6 +14,8 @@ FOLDER_VARIABLE = "SPMD_NOTES_DIR"
 READER_VARIABLE = "SPMD_SUPERVISOR_PID"
 # The inodes of the pipes that lead to the log.
 LOG_VARIABLE = "SPMD_LOG_PIPES"
+# What the hook calls this process's profiler traces, if the machine's name would not be its alone.
+TRACE_NAME_VARIABLE = "SPMD_TRACE_NAME"
 ATTEMPT_PREFIX = "attempt-"
 # What holds this package. In a pod it is a volume, and holds the attempts' folders too.
 VOLUME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
