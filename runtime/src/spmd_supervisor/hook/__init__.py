@@ -14,7 +14,7 @@ import sys
 from ..joining import trainers
 from ..protocol import notes
 from ..protocol import standby as agreed
-from . import imports, jax_programs, reads, rendezvous, torch_start
+from . import imports, jax_programs, profiles, reads, rendezvous, torch_start
 from .standby import libraries, record
 from .witness import Witness
 
@@ -40,6 +40,7 @@ def install() -> None:
             "jax.distributed": lambda module: rendezvous.wrap(module, witness.joined),
             "jax._src.compiler": jax_programs.keep,
             "jax._src.xla_transform": jax_programs.notice_passes,
+            **dict.fromkeys(profiles.PROFILERS, profiles.keep_apart),
             "torch_xla.runtime": lambda module: torch_start.watch(module, witness.trains),
             "spmd.rows.source": lambda module: reads.watch(module, folder, witness.reads),
         }
