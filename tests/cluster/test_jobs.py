@@ -89,6 +89,7 @@ def test_each_host_of_two_slices_is_told_who_it_is(namespace, two_host_pools):
             "shm": shm.f_blocks * shm.f_frsize, "parent": os.getppid(),
         }, open(f"{host}.json", "w"))
     """)
+    jobsets_index = "metadata.annotations['jobset.sigs.k8s.io/job-index']"
     hostile = ["a b; `c` 'd' \"e\"", "$(NOPE) $$(SPMD_JOB) $HOME $", "{{ .f }} %s \\n é"]
     job = namespace.submit(
         "two",
@@ -96,7 +97,11 @@ def test_each_host_of_two_slices_is_told_who_it_is(namespace, two_host_pools):
         slices=2,
         checkpointDir="/shared/$(SPMD_JOB)",
         command=[*report, "--id=$(SPMD_PROCESS_ID)", "$(OUT)", *hostile],
-        env=env(OUT="$(TPU_WORKER_ID)@$(SPMD_ATTEMPT)", PYTHONPATH="/mine", MEGASCALE_PORT="9000"),
+        env=[
+            *env(OUT="$(TPU_WORKER_ID)@$(SPMD_ATTEMPT)", PYTHONPATH="/mine", MEGASCALE_PORT="9000"),
+            *env(PEER="$(SPMD_COORDINATOR_PORT) on $(SPMD_COORDINATOR_HOST)"),
+            {"name": "JOB_INDEX", "valueFrom": {"fieldRef": {"fieldPath": jobsets_index}}},
+        ],
     )
     job.reaches("Succeeded")
     seen = json.loads((namespace.folder / "2.json").read_text())
@@ -118,6 +123,9 @@ def test_each_host_of_two_slices_is_told_who_it_is(namespace, two_host_pools):
         "SPMD_NUM_SLICES": "2",
         "SPMD_SLICE_ID": "1",
         "SPMD_HOST_ID": "0",
+        "SPMD_HOSTS_PER_SLICE": "2",
+        "PEER": "8600 on two-0-0.two",
+        "JOB_INDEX": "1",
         "SPMD_MESH": '[{"name":"data","size":-1}]',
         "SPMD_CHECKPOINT_DIR": "/shared/$(SPMD_JOB)",
         "JAX_COORDINATOR_ADDRESS": "two-0-0.two:8600",
