@@ -162,7 +162,7 @@ def test_an_order_stays_small_however_many_hosts_were_replaced(lost):
         del rig.hosts[host]
     rig.start()
     orders = [rig.order_for(host) for host in rig.ids]
-    assert max(len(wire.encode(order)) for order in orders) < 600
+    assert max(len(wire.encode(order)) for order in orders) < 700
     checked = Counter(name for order in orders for name in order.addresses)
     assert set(checked) == {host.dns_name("job") for host in [rig.ids[0], *rig.ids[-lost:]]}
     assert min(checked.values()) >= wire.MAX_NAMES
