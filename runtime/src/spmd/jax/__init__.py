@@ -4,6 +4,7 @@ from spmd.errors import DisagreementError, PeerError, ReadError
 from spmd.jax import _release as _release
 from spmd.jax._checkpoints import Checkpointer
 from spmd.jax._data import Loader, data_shard, feed, gather
+from spmd.jax._export import export_safetensors
 from spmd.jax._mesh import make_mesh
 from spmd.jax._start import init
 from spmd.jax._tpu import compile_only_devices
@@ -22,6 +23,7 @@ __all__ = [
     "Step",
     "compile_only_devices",
     "data_shard",
+    "export_safetensors",
     "feed",
     "gather",
     "init",

@@ -6,6 +6,7 @@ from spmd.loop.steps import Step
 from spmd.rows.packing import Packed
 from spmd.torch._checkpoints import Checkpointer, read_checkpoint
 from spmd.torch._data import Loader, data_shard, feed, gather
+from spmd.torch._export import export_safetensors
 from spmd.torch._mesh import make_mesh
 from spmd.torch._start import init
 
@@ -19,6 +20,7 @@ __all__ = [
     "ReadError",
     "Step",
     "data_shard",
+    "export_safetensors",
     "feed",
     "gather",
     "init",

@@ -16,7 +16,7 @@ from spmd.checkpoints.leaves import another_model, cannot_hold
 from spmd.torch import _internals
 
 # FSDPv2 and torch.compile put these in a parameter's name.
-_WRAPPERS = ("_orig_module", "_orig_mod")
+WRAPPERS = ("_orig_module", "_orig_mod")
 
 
 def map_leaves(change: Callable[[str, Any], Any], value: Any, name: str = "") -> Any:
@@ -210,7 +210,7 @@ def _optimizer_places(
 
 
 def _unwrapped(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in key.split(".") if part not in WRAPPERS)
 
 
 def _keys(value: Any) -> list[Any]:
