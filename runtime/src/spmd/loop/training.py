@@ -65,6 +65,8 @@ class TrainingLoop:
     def stored_positions(self, start_step: int) -> Stored | None:
         """None unless the run has resumed, and at this step."""
         return self._stored if self._stored and self._stored.start == start_step else None
+        # The step that a restored state goes on with, until it has been trained.
+        self.resumes_at = 0
 
     def announce(self, order: DataOrder, start_step: int) -> None:
         """Data in this order is about to be fed, from this step on."""
@@ -89,6 +91,7 @@ class TrainingLoop:
 
     def was_trained(self, step: int) -> DataOrder | None:
         """Returns the order of the data that this step came from, if it came through here."""
+        self.resumes_at = 0
         self._passes.was_trained(step)
         if self._stored and self._stored.is_unused:
             self._warn_once(
@@ -108,6 +111,7 @@ class TrainingLoop:
         # A second Checkpointer, which has seen no data, must not take the positions away.
         if order is not None:
             self._stored = Stored(order, step)
+        self.resumes_at = step
 
     def add_saver(
         self,
