@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spmd.arguments import whole_number
+from spmd.checkpoints.borrowing import on_all_hosts
 from spmd.checkpoints.export_folder import METADATA, ExportFolder
 from spmd.checkpoints.export_plan import plan_files
 from spmd.checkpoints.folder import StepFolder
@@ -43,35 +44,27 @@ def export(store: StepFolder, peers: Peers, describe: Callable[[], Model], limit
     require_shared(store.path, peers)
     folder = ExportFolder(store)
 
-    def write(file: str, tensors: dict[str, Any]) -> None:
-        folder.put(file, model.encode(tensors, METADATA))
+    def together(work: Callable[[], None], is_mine: bool = True) -> None:
+        on_all_hosts(peers, "an export", work if is_mine else lambda: None)
+
+    def write(files: dict[str, dict[str, Any]]) -> None:
+        for file, tensors in files.items():
+            if tensors:
+                folder.put(file, model.encode(tensors, METADATA))
+
+    def gather(files: list[str]) -> dict[str, dict[str, Any]]:
+        turns = zip(files, peers.members)
+        return {file: model.gather(plan.weights[file], who == peers.process) for file, who in turns}
 
     def finish() -> None:
         for name, data in plan.after.items():
             folder.put(name, data)
 
-    _step(peers, [partial(folder.begin, plan)] if peers.leads else [])
+    together(partial(folder.begin, plan), peers.leads)
     files, hosts = list(plan.weights), len(peers.members)
     for first in range(0, len(files), hosts):
-        mine = []
-        for writer, file in zip(peers.members, files[first:]):
-            if writer == peers.process:
-                mine.append(partial(write, file, model.gather(plan.weights[file], True)))
-            else:
-                model.gather(plan.weights[file], False)
-        _step(peers, mine)
-    _step(peers, [finish] if peers.leads else [])
-
-
-def _step(peers: Peers, work: list[Any]) -> None:
-    """Waits for all hosts, and raises on all if it does on any."""
-    raised = None
-    try:
-        for task in work:
-            task()
-    except Exception as error:
-        raised = error
-    peers.any("an export", False, raised)
+        together(partial(write, gather(files[first : first + hosts])))
+    together(finish, peers.leads)
 
 
 def small_files(config: Any, tokenizer: Any, *others: Any) -> dict[str, bytes]:

@@ -3,8 +3,79 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import NamedTuple
 
-from spmd.checkpoints.folder import checkpoint_directory
+from spmd.arguments import whole_number_or_none
+from spmd.checkpoints.folder import StepFolder, checkpoint_directory
+from spmd.checkpoints.reading import DamageError
+
+
+class LeafInfo(NamedTuple):
+    """A value that is no array has the shape (), and its type's name, such as "int", as dtype."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+NONE = LeafInfo((), "NoneType")
+Leaves = dict[str, LeafInfo]
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """One checkpoint in a folder."""
+
+    step: int
+    path: str
+    _describe: Callable[[], Leaves] = field(repr=False, compare=False)
+
+    @cached_property
+    def leaves(self) -> Leaves:
+        """Each leaf's shape and dtype, by its dotted name. No array is read."""
+        return {name: leaf for name, leaf in self._describe().items() if leaf != NONE}
+
+
+def checkpoints_in(folder: StepFolder, describe: Callable[[int], Leaves]) -> list[CheckpointInfo]:
+    """The oldest first."""
+
+    def leaves(step: int) -> Leaves:
+        with naming_damage(folder, step):
+            return describe(step)
+
+    steps = sorted(_our_steps(folder))
+    return [CheckpointInfo(step, str(folder.place(step)), partial(leaves, step)) for step in steps]
+
+
+def choose_step(folder: StepFolder, step: int | None) -> int:
+    """By default the latest. No other ever stands in for one that is missing or damaged."""
+    step = whole_number_or_none("step", step, 0)
+    for held in _our_steps(folder):
+        if step in (None, held):
+            return held
+    if steps := sorted(_our_steps(folder)):
+        raise FileNotFoundError(f"{folder.path} holds only steps {steps}, and not step {step}")
+    raise FileNotFoundError(
+        f"{folder.path} holds no checkpoint; name the folder that a Checkpointer of this "
+        "framework was given, and pass any step as step="
+    )
+
+
+def _our_steps(folder: StepFolder) -> Iterator[int]:
+    return filter(folder.looks_ours, folder.committed())
+
+
+@contextmanager
+def naming_damage(folder: StepFolder, step: int) -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        others = sorted(set(_our_steps(folder)) - {step})
+        fix = f"pass step= one of the others in {others}" if others else "the folder has no other"
+        raise DamageError(f"{folder.place(step)} is damaged ({error}); {fix}") from None
 
 
 def named_directory(argument: str, directory: str | os.PathLike[str]) -> str:

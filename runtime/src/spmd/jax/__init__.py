@@ -6,6 +6,7 @@ from spmd.jax._checkpoints import Checkpointer
 from spmd.jax._data import Loader, data_shard, feed, gather
 from spmd.jax._export import export_safetensors
 from spmd.jax._mesh import make_mesh
+from spmd.jax._reusing import list_checkpoints, load_from, read_checkpoint
 from spmd.jax._start import init
 from spmd.jax._tpu import compile_only_devices
 from spmd.layout.axes import Axis
@@ -27,5 +28,8 @@ __all__ = [
     "feed",
     "gather",
     "init",
+    "list_checkpoints",
+    "load_from",
     "make_mesh",
+    "read_checkpoint",
 ]

@@ -16,6 +16,7 @@ from spmd.checkpoints.export_plan import FILE_BYTES
 from spmd.checkpoints.exporting import Model, export, small_files
 from spmd.checkpoints.listing import named_directory
 from spmd.jax._internals import peers_of
+from spmd.jax._reusing import open_folder
 
 
 def export_safetensors(
@@ -44,13 +45,11 @@ def export_safetensors(
     """
     from safetensors.numpy import save
 
-    from spmd.jax._folder import Folder
-
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"dtype is {dtype!r}; use a floating-point one, such as jnp.bfloat16")
-    store = Folder(named_directory("folder", folder), None)
+    store = open_folder(named_directory("folder", folder))
 
-    def dtype_of(array: Any) -> np.dtype[Any]:
+    def dtype_of(array: Any) -> Any:
         is_cast = dtype is not None and jnp.issubdtype(array.dtype, jnp.floating)
         return np.dtype(dtype if is_cast else array.dtype)
 
@@ -107,5 +106,6 @@ def _on_each_device(array: Any) -> Any:
     if not isinstance(array, jax.Array):
         return array
     sharding = array.sharding
-    whole = NamedSharding(sharding.mesh, PartitionSpec()) if hasattr(sharding, "mesh") else None
+    unsplit = PartitionSpec()  # type: ignore[no-untyped-call, unused-ignore]
+    whole = NamedSharding(sharding.mesh, unsplit) if hasattr(sharding, "mesh") else None
     return jax.jit(jnp.copy, out_shardings=whole)(array).block_until_ready()

@@ -8,6 +8,7 @@ from spmd.torch._checkpoints import Checkpointer, read_checkpoint
 from spmd.torch._data import Loader, data_shard, feed, gather
 from spmd.torch._export import export_safetensors
 from spmd.torch._mesh import make_mesh
+from spmd.torch._reusing import list_checkpoints, load_from
 from spmd.torch._start import init
 
 __all__ = [
@@ -24,6 +25,8 @@ __all__ = [
     "feed",
     "gather",
     "init",
+    "list_checkpoints",
+    "load_from",
     "make_mesh",
     "read_checkpoint",
 ]

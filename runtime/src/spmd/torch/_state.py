@@ -94,7 +94,7 @@ def places_to_load(state: Any, saved: Any, source: object) -> dict[str, Tensor]:
             # It makes its state at its first step, so a new one has nothing to read into.
             for stale in tensors(plain(part), name):
                 del live[stale]
-            live.update(_optimizer_places(part, saved_part, name, source))
+            live.update(optimizer_places(part, saved_part, name, source))
 
     _pair(expect, state, saved, source)
     differences = [
@@ -134,6 +134,8 @@ def load(state: Any, values: Any, allow_cast: bool) -> Any:
     """Put plain values into the state's models and tensors. Other leaves are replaced."""
 
     def put(name: str, part: Any, value: Any) -> Any:
+        if value is part:  # It is to stay as it is, or is a sharded tensor that was read in place.
+            return part
         if isinstance(part, nn.Module):
             live = part.state_dict(keep_vars=True)
             named = {key: value[_unwrapped(key)] for key in live}
@@ -145,7 +147,7 @@ def load(state: Any, values: Any, allow_cast: bool) -> Any:
                 _undo_casts(part, value, allow_cast)
         elif not isinstance(part, Tensor):
             return value
-        elif value is not part:
+        else:
             with torch.no_grad():
                 part.copy_(value)
         return part
@@ -190,7 +192,7 @@ def _holds_live_parts(value: Any) -> bool:
     return any(isinstance(x, Tensor) or hasattr(x, "state_dict") for x in leaves(value).values())
 
 
-def _optimizer_places(
+def optimizer_places(
     optimizer: Optimizer, saved: Any, name: str, source: object
 ) -> dict[str, Tensor]:
     here = [len(group["params"]) for group in optimizer.param_groups]
