@@ -95,3 +95,10 @@ def test_a_bad_argument_is_refused_and_the_earlier_export_stays(arguments, words
     with pytest.raises((TypeError, ValueError), match=words):
         export_safetensors(**good | arguments)
     assert load_file(tmp_path / "model.safetensors")["w"].tolist() == [1, 1]
+
+
+def test_an_adapter_never_replaces_the_model_that_it_needs(tmp_path):
+    export_safetensors(gpt(), tmp_path)
+    with pytest.raises(FileExistsError, match="holds a whole model; export adapters and whole"):
+        export_safetensors(with_lora(gpt()), tmp_path)
+    assert torch.equal(logits(pretrained(tmp_path)), logits(gpt()))
