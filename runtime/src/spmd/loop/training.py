@@ -54,6 +54,8 @@ class TrainingLoop:
         self._savers: list[Saver] = []
         self._service: ServiceNotice | None = None
         self._owes_a_stop = False
+        # The step that a restored state goes on with, until it has been trained.
+        self.resumes_at = 0
         self._stored: Stored | None = None
         self._warned: set[str] = set()
 
@@ -65,8 +67,6 @@ class TrainingLoop:
     def stored_positions(self, start_step: int) -> Stored | None:
         """None unless the run has resumed, and at this step."""
         return self._stored if self._stored and self._stored.start == start_step else None
-        # The step that a restored state goes on with, until it has been trained.
-        self.resumes_at = 0
 
     def announce(self, order: DataOrder, start_step: int) -> None:
         """Data in this order is about to be fed, from this step on."""
