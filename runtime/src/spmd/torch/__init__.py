@@ -3,9 +3,12 @@
 from spmd.errors import DisagreementError, PeerError, ReadError
 from spmd.layout.axes import Axis
 from spmd.loop.steps import Step
+from spmd.rows.packing import Packed
 from spmd.torch._checkpoints import Checkpointer, read_checkpoint
-from spmd.torch._data import Loader, data_shard, feed
+from spmd.torch._data import Loader, data_shard, feed, gather
+from spmd.torch._export import export_safetensors
 from spmd.torch._mesh import make_mesh
+from spmd.torch._reusing import list_checkpoints, load_from
 from spmd.torch._start import init
 
 __all__ = [
@@ -13,12 +16,17 @@ __all__ = [
     "Checkpointer",
     "DisagreementError",
     "Loader",
+    "Packed",
     "PeerError",
     "ReadError",
     "Step",
     "data_shard",
+    "export_safetensors",
     "feed",
+    "gather",
     "init",
+    "list_checkpoints",
+    "load_from",
     "make_mesh",
     "read_checkpoint",
 ]
