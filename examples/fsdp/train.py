@@ -18,7 +18,7 @@ from torch_xla.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from spmd.torch import Checkpointer, Loader, init, make_mesh, read_checkpoint
+from spmd.torch import Checkpointer, Loader, export_safetensors, init, make_mesh
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
@@ -79,8 +79,5 @@ with Checkpointer(every=10) as checkpoints:
             print(line)
         checkpoints.save(step, state)
 
-if args.export and is_first:
-    plain = AutoModelForCausalLM.from_pretrained(args.model)
-    plain.load_state_dict(read_checkpoint(part="model"))
-    plain.save_pretrained(args.export)
-    tokenizer.save_pretrained(args.export)
+if args.export:
+    export_safetensors(model, args.export, tokenizer=tokenizer)

@@ -27,7 +27,7 @@ from spmd.bridge.sidecar import main
 main(*map(int, sys.argv[2:]))
 """
 # The script's settings for its own JAX, and what would turn the supervisor's hook on.
-_NOT_FOR_THE_SIDECAR = ("JAX_", "XLA_FLAGS", "TPU_", "MEGASCALE_", "SPMD_NOTES_DIR")
+_NOT_FOR_THE_SIDECAR = ("JAX_", "TPU_", "MEGASCALE_", "SPMD_NOTES_DIR")
 
 
 @functools.cache

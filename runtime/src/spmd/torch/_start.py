@@ -45,6 +45,8 @@ def init() -> None:
 @functools.cache
 def joined() -> Job:
     _internals.require_all()
+    # With these kernels, which XLA has none of, a transformers model raises in train() and eval().
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     rendezvous = find_rendezvous(os.environ, on_tpu=xr.device_type() == "TPU")
     seat = seats.ALONE if rendezvous is None else rendezvous.seat
     is_a_child = seat.is_an_ancestors()

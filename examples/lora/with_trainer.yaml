@@ -1,0 +1,12 @@
+apiVersion: spmdjob.dev/v1alpha1
+kind: SPMDJob
+metadata:
+  name: lora-trainer
+spec:
+  accelerator: v5e-16  # 4 hosts with 4 chips each
+  image: localhost/spmdjob-torch-xla:dev
+  command: [python, examples/lora/with_trainer.py]
+  mesh:
+    - {name: fsdp, size: -1}
+  # On a cluster this must be a place that all hosts share, such as gs://BUCKET/lora-trainer.
+  checkpointDir: .cache/checkpoints/lora-trainer
