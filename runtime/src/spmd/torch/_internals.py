@@ -17,6 +17,7 @@ _NEEDED = {
     "_get_xla_sharding_type": _NATIVE,
     "_xla_get_runtime_devices": _NATIVE,
     "_xla_mark_sharding": _NATIVE,
+    "_xla_sync_multi": _NATIVE,
     "_sharded_cpu_state_dict": "torch_xla.experimental.distributed_checkpoint._helpers",
 }
 
@@ -65,6 +66,12 @@ def zeros_split_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     zeros = torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
     _private("_xla_mark_sharding")(zeros, _private("_get_xla_op_sharding")(tensor))
     return zeros
+
+
+def compute(tensors: list[torch.Tensor]) -> None:
+    """Unlike `torch_xla.sync`, it does not move the random seed on."""
+    if tensors:
+        _private("_xla_sync_multi")(tensors, devices=[], wait=True)
 
 
 def copy_to_host(tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
