@@ -38,10 +38,10 @@ POISONED = script("""
     with Checkpointer("checkpoints", every=10, snapshot_every=1) as checkpoints:
         total, start = checkpoints.restore(jnp.zeros(()))
         for step, _, _ in Loader(range(20), make_mesh(), 1, start_step=start):
-            if step == 15 and jnp.isnan(total):
+            if step == 15 and total < 0:
                 until("checkpoints/9")
-                raise FloatingPointError("the loss is NaN")
-            total += jnp.nan if (attempt, step) == (0, 12) else 1
+                raise FloatingPointError("the loss has exploded")
+            total += -100 if (attempt, step) == (0, 12) else 1
             checkpoints.save(step, total)
     say("total", total)
 """)

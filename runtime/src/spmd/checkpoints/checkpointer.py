@@ -5,18 +5,21 @@ from __future__ import annotations
 import logging
 import operator
 import os
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from spmd.arguments import whole_number, whole_number_or_none
-from spmd.checkpoints.folder import StepFolder
-from spmd.checkpoints.leaves import require_same_everywhere
-from spmd.checkpoints.reading import Read, newest_whole
-from spmd.checkpoints.sharing import require_shared
+from spmd.checkpoints.examiner import Examiner, Surveyor
+from spmd.checkpoints.metrics import Scoreboard, as_number
+from spmd.checkpoints.notes import Notes
+from spmd.checkpoints.prompts import Prompts, checked_seconds
+from spmd.checkpoints.resuming import Search, checked_step
+from spmd.checkpoints.retention import Best, Retention, ranked
+from spmd.checkpoints.sharing import first_host_does, require_shared
 from spmd.checkpoints.snapshots.image import Cutter
 from spmd.checkpoints.snapshots.keeper import Snapshots
-from spmd.checkpoints.writer import Team, Writer
+from spmd.checkpoints.storage import Storage, pack_together
+from spmd.checkpoints.writer import Writer
 from spmd.loop.notice import SyncPoint
 from spmd.loop.orders import order_changes
 from spmd.loop.positions import with_all_positions
@@ -30,31 +33,11 @@ State = TypeVar("State")
 Self = TypeVar("Self", bound="BaseCheckpointer")
 
 
-class Storage(Protocol):
-    """A framework's checkpoints in one folder. All hosts make the same calls."""
-
-    @property
-    def folder(self) -> StepFolder: ...
-
-    def read(self, step: int, like: Any, allow_cast: bool) -> Read:
-        """It must wait for no other host. Raises DamageError, but never for a passing error."""
-
-    def hold(self, state: Any) -> Any:
-        """A cheap handle on the state as it is now, in case it has to be saved later."""
-
-    def is_intact(self, held: Any) -> bool:
-        """False once the program has overwritten or freed what `hold` was given."""
-
-    def pack(self, held: Any) -> Any:
-        """The state as it will be stored. Raises, with the leaf's name, if it cannot be."""
-
-    def fingerprints(self, packed: Any) -> dict[str, str]:
-        """By name, of each leaf that a host has its own copy of, and of the others' shapes."""
-
-    def start_writing(
-        self, step: int, packed: Any, order: DataOrder | None, team: Team
-    ) -> Callable[[], None]:
-        """Returns what is left to do in the background."""
+class Rules(NamedTuple):
+    every_seconds: float | None = None
+    retention: Retention = Retention()
+    # None if states are not examined for inf and NaN.
+    surveyor: Surveyor | None = None
 
 
 class _Unsaved(NamedTuple):
@@ -62,8 +45,10 @@ class _Unsaved(NamedTuple):
     held: Any
 
 
-def _is_due(previous: int | None, step: int, every: int) -> bool:
+def _is_due(previous: int | None, step: int, every: int | None) -> bool:
     """Whether an interval has ended since the last call. A loop may skip the step that ends one."""
+    if every is None:
+        return False
     return (step + 1) // every > (0 if previous is None else (previous + 1) // every)
 
 
@@ -75,18 +60,25 @@ class BaseCheckpointer:
         storage: Storage,
         peers: Peers,
         loop: TrainingLoop,
-        every: int,
+        every: int | None,
         sync_point: SyncPoint | None = None,
         snapshot_every: int | None = None,
         cutter: Cutter | None = None,
+        rules: Rules | None = None,
     ) -> None:
+        seconds, self._retention, surveyor = rules or Rules()
+        seconds = checked_seconds(seconds)
         self._storage, self._peers, self._loop = storage, peers, loop
-        self._every = whole_number("every", every, 1)
+        self._every = whole_number_or_none("every", every, 1)
         self._snapshot_every = whole_number_or_none("snapshot_every", snapshot_every, 1)
         require_shared(storage.folder.path, peers)
         latest = storage.folder.latest_step()
         self._writer = Writer(storage.folder, peers, latest)
-        settings = {"every": every, "snapshot_every": snapshot_every}
+        self._examiner = Examiner(surveyor, peers)
+        self._scoreboard = Scoreboard(storage.folder, peers, self._retention)
+        self._prompts = Prompts(storage.folder.path, peers, seconds)
+        settings = {"every": every, "every_seconds": seconds, "snapshot_every": snapshot_every}
+        settings |= {**self._retention._asdict(), "check_finite": self._examiner.is_on}
         peers.agree("a Checkpointer", {**settings, "the latest checkpoint": latest})
         self._snapshots: Snapshots | None = None
         if snapshot_every and cutter:
@@ -95,9 +87,13 @@ class BaseCheckpointer:
         self._snapshot: int | None = None
         self._given: int | None = None
         self._unsaved: _Unsaved | None = None
+        # Of the last step that `save` was given.
+        self._notes = Notes()
+        # Whether the last save is of a step that nothing later could stand in for.
+        self._is_precious = False
         self._order: DataOrder | None = None
         self._order_is_binding = False
-        self._closed = False
+        self._closed = self._has_saved = False
         self._saver = loop.add_saver(
             peers,
             sync_point,
@@ -107,43 +103,71 @@ class BaseCheckpointer:
         )
 
     def restore(
-        self, initial: State, *, allow_data_change: bool = False, allow_cast: bool = False
+        self,
+        initial: State,
+        *,
+        step: int | str | None = None,
+        allow_data_change: bool = False,
+        allow_cast: bool = False,
     ) -> tuple[State, int]:
-        """The latest whole state and the step after it, or `initial` and 0 if none was saved.
+        """The latest whole, finite state and the step after it, or else `initial` and 0.
 
         The state comes back laid out like `initial`, whatever mesh saved it. Unless they are
         allowed, a dtype that would change a value is refused, and so is data that then starts
         from that step in another order than the checkpoint's.
 
         A snapshot that is newer than the checkpoints takes their place, until the first `save`.
+
+        `step` goes back to that checkpoint, or to the "best". The next `save` sets the later ones
+        aside. A run goes back to a numbered step once, so the script may restart unchanged.
         """
-        newest, snapshots = self._writer.newest(), self._snapshots
+        wanted, snapshots = checked_step(step), self._snapshots
+        if wanted is not None and self._has_saved and self._is_intact():
+            self._write()
+        search = Search(self._storage.folder, self._peers, wants_finite=self._examiner.is_on)
+        search.begin(self._writer.newest(), wanted, once=not self._has_saved)
         if snapshots:
-            snapshots.look()
+            snapshots.look(wants_one=not search.is_exact)
+        if search.step is not None and search.notes.excused is None:
+            self._examiner.starts_from(initial)  # Now, since a read may overwrite it.
         read = partial(self._storage.read, like=initial, allow_cast=allow_cast)
         rival = partial(snapshots.newer_than, initial, allow_cast) if snapshots else lambda _: None
-        found = newest_whole(self._storage.folder, self._peers, newest, read, rival)
-        why = snapshots.end_restore(found) if snapshots else ""
+        found = search.find(read, rival)
+        whys = [snapshots.end_restore(found) if snapshots else "", search.explain(found)]
+        why, left_behind = "; ".join(filter(None, whys[::-1])), search.left_behind(found)
+        went_back = search.is_exact and isinstance(wanted, int) and not self._has_saved
+        self._writer.resume_from(found.stored if found else None, left_behind, went_back=went_back)
+        self._scoreboard.forget()
         self._snapshot = None
+        if found or left_behind:
+            self._given = self._unsaved = None
+            self._notes = Notes()
         if found is None:
+            self._examiner.starts_from(initial)
             self._loop.resumes("Nothing", 0, why, None)
             return initial, 0
         self._loop.resumes(found.origin, found.step + 1, why, found.order)
-        self._writer.resume_from(found.stored, list(found.damaged))
         self._order, self._order_is_binding = found.order, not allow_data_change
-        self._given = self._unsaved = None
+        excused = search.notes.excused
         if found.step != found.stored:
             self._snapshot, self._unsaved = found.step, _Unsaved(found.step, found.held)
+            excused = found.excused
+        self._examiner.resumes(found.step, found.state, excused)
         return found.state, found.step + 1
 
-    def save(self, step: int, state: Any) -> bool:
+    def save(self, step: int, state: Any, *, metric: Any = None, force: bool = False) -> bool:
         """Call it after every step. Returns whether a save was due, and has begun.
+
+        `metric` is one number that rates this state. If it is among the best, the state is saved
+        and kept. It may also come in a second call for the same step. `force` saves in any case.
+        All hosts must pass the same.
 
         Once any host has had SIGTERM, it saves on all of them and raises `SystemExit(0)`.
         """
         step = whole_number("step", operator.index(step), 0)
         self._require_later(step)
         self._writer.raise_if_failed()
+        number = None if metric is None else as_number(metric)
         order = self._loop.was_trained(step)
         if order is not None:
             self._require_same_order(order)
@@ -152,29 +176,47 @@ class BaseCheckpointer:
         previous = self._saved if self._given is None else self._given
         last_trained = self._resumed if self._given is None else self._given
         if step != self._saved:
-            unsaved = _Unsaved(step, self._storage.hold(state))
-            if self._given is None:
-                # What would fail at the first checkpoint, perhaps hours from now, fails here.
-                self._pack(unsaved)
-                self._writer.take_folder()
-            self._unsaved = unsaved
-        self._given = step
-        due = _is_due(previous, step, self._every)
+            self._hold(step, state)
+        if step != self._given:
+            self._notes = Notes(lasting=_is_due(previous, step, self._retention.keep_every))
+        self._given, self._has_saved = step, True
+        if number is not None:
+            self._score(step, number)
+        is_precious = self._notes.lasting or self._scoreboard.is_among_best(step, self._notes)
+        is_prompted = self._prompts.want_a_save()
+        due = bool(force) or is_precious or is_prompted or _is_due(previous, step, self._every)
         self._loop.stop_if_asked(self._saver)
-        if self._snapshots and self._snapshot_every and self._unsaved:
+        if self._unsaved is None:
+            return False
+        if self._snapshots:
             wanted = _is_due(last_trained, step, self._snapshot_every)
             order = with_all_positions(self._order, self._peers) if wanted else self._order
-            self._snapshots.offer(step, self._unsaved.held, order, is_due=wanted)
+            # A restart from a later snapshot would never make such a checkpoint again.
+            may_count = not (is_precious or (self._is_precious and self._writer.is_writing))
+            held, excused = self._unsaved.held, self._examiner.excused
+            self._snapshots.offer(
+                step, held, order, is_due=wanted, excused=excused, may_count=may_count
+            )
         if due:
             self._write()
+            self._is_precious = is_precious
         return due
+
+    def wait(self) -> None:
+        """Returns once any save that has begun is committed."""
+        self._writer.wait()
+
+    def best(self) -> Best | None:
+        """The `step` and `metric` of the best checkpoint in the folder, if any has a metric."""
+        self._writer.wait()
+        return next(iter(ranked(self._storage.folder.all_notes())), None)
 
     def close(self) -> None:
         """Save the last step that `save` was given, and wait until it is committed."""
         if self._closed:
             return
         try:
-            if self._unsaved is not None and not self._storage.is_intact(self._unsaved.held):
+            if self._unsaved is not None and not self._is_intact():
                 self._writer.wait()
                 raise RuntimeError(
                     f"the state of step {self._unsaved.step} was donated or overwritten, so it "
@@ -183,7 +225,7 @@ class BaseCheckpointer:
             self._write()
             self._writer.wait()
             if self._snapshots:
-                self._snapshots.finish()
+                self._snapshots.finish(is_finite=self._notes.finite is not False)
         finally:
             self._let_go()
 
@@ -209,32 +251,52 @@ class BaseCheckpointer:
         if not self._closed:
             self._closed, self._unsaved = True, None
             self._loop.remove_saver(self._saver)
+            self._prompts.close()
             if self._snapshots:
                 self._snapshots.close()
             self._writer.close()
 
-    def _write(self) -> None:
-        if self._unsaved is not None:
-            self._writer.wait()
-            step, packed = self._unsaved.step, self._pack(self._unsaved)
-            order = with_all_positions(self._order, self._peers)
-            self._writer.start(step, partial(self._storage.start_writing, step, packed, order))
-            self._unsaved = None
+    def _is_intact(self) -> bool:
+        return self._unsaved is None or self._storage.is_intact(self._unsaved.held)
 
-    def _pack(self, unsaved: _Unsaved) -> Any:
-        packed, fingerprints, raised = None, {}, None
-        try:
-            packed = self._storage.pack(unsaved.held)
-            if len(self._peers.members) > 1:
-                fingerprints = self._storage.fingerprints(packed)
-        except Exception as error:
-            raised = error
-        require_same_everywhere(self._peers, unsaved.step, fingerprints, raised)
-        return packed
+    def _hold(self, step: int, state: Any) -> None:
+        held = self._storage.hold(state)
+        if self._given is None:
+            # What would fail at the first checkpoint, perhaps hours from now, fails here.
+            packed = pack_together(self._storage, self._peers, step, held)
+            self._writer.take_folder()
+            self._examiner.first_save(step, held, packed, self._stored_notes)
+        self._unsaved = _Unsaved(step, held)
+
+    def _stored_notes(self) -> Notes:
+        if self._saved is None:
+            return Notes()
+        read = partial(self._storage.folder.step_notes, self._saved)
+        return Notes(*first_host_does(self._peers, "the last checkpoint's notes", read))
+
+    def _score(self, step: int, metric: float) -> None:
+        self._notes = self._scoreboard.scored(step, self._notes, metric)
+        if step == self._saved:
+            self._writer.amend(self._notes)
+            self._scoreboard.was_saved(step, self._notes)
+
+    def _write(self) -> None:
+        if self._unsaved is None:
+            return
+        with self._prompts.saving() as when_committed:
+            self._writer.wait()
+            step, held = self._unsaved
+            packed = pack_together(self._storage, self._peers, step, held)
+            self._notes = self._examiner.judge(step, held, packed, self._notes)
+            order = with_all_positions(self._order, self._peers)
+            save = partial(self._storage.start_writing, step, packed, order)
+            self._writer.start(step, self._notes, save, when_committed)
+        self._scoreboard.was_saved(step, self._notes)
+        self._unsaved = None
 
     def _save_to_stop(self) -> bool:
         # A state that the loop has donated or overwritten is gone. The next save() has a newer one.
-        if self._unsaved and not self._storage.is_intact(self._unsaved.held):
+        if not self._is_intact():
             return False
         self.close()
         if self._peers.leads:
@@ -256,7 +318,7 @@ class BaseCheckpointer:
             raise ValueError(
                 f"save() was given step {step}, but {holder} "
                 f"already holds step {self._resumed}; pass the step from restore() as start_step, "
-                "or use another folder"
+                "or use another folder. To keep the best step, pass save() a metric"
             )
 
     def _require_same_order(self, order: DataOrder) -> None:

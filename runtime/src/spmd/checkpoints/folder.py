@@ -8,7 +8,16 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from spmd.checkpoints import notes
+from spmd.checkpoints.notes import NOTES, NOTES_DRAFT, Notes
+from spmd.checkpoints.retention import Retention
+
+# Empty files, whose names are a stored format. One says that the run has gone back to a step, and
+# the other that a step is on its way to another name.
+_WENT_BACK = "spmd-went-back-to-"
+_MOVING = ".spmd-moving-"
 
 
 def checkpoint_directory(directory: str | os.PathLike[str] | None) -> str:
@@ -92,10 +101,48 @@ class StepFolder(ABC):
         """The newest first."""
         names = self.names(self.path)
         steps = (step for step in newest_first(names) if before is None or step < before)
-        return (step for step in steps if self.is_committed(step, names))
+        moving = {name.partition(".")[0] for name in _after(_MOVING, names)}
+        return (s for s in steps if str(s) not in moving and self.is_committed(s, names))
 
     def latest_step(self, before: int | None = None) -> int | None:
         return next(self.committed(before), None)
+
+    def step_notes(self, step: int) -> Notes:
+        """Its metric, and whether it is finite. Any process may ask, and nothing is changed."""
+        try:
+            return notes.decode(bytes((self.place(step) / NOTES).read_bytes()))
+        except (FileNotFoundError, NotADirectoryError):
+            return Notes()
+
+    def all_notes(self) -> dict[int, Notes]:
+        return {step: self.step_notes(step) for step in self.committed()}
+
+    def write_notes(self, step: int, noted: Notes) -> None:
+        """A reader gets the old notes or the new."""
+        place = self.place(step)
+        if self.is_bucket:
+            (place / NOTES).write_bytes(notes.encode(noted))
+            return
+        place.mkdir(exist_ok=True)
+        with (place / NOTES_DRAFT).open("wb") as file:
+            self.write_through(file, notes.encode(noted))
+        os.replace(place / NOTES_DRAFT, place / NOTES)
+
+    def write_through(self, file: IO[bytes], data: bytes) -> None:
+        file.write(data)
+        if not self.is_bucket:
+            file.flush()
+            os.fsync(file.fileno())
+
+    def kept(self, retention: Retention, ours: Iterable[int]) -> set[int]:
+        noted = {step: self.step_notes(step) for step in ours}
+        return retention.kept(noted, self.gone_back_to(self.names(self.path)))
+
+    def record_of_going_back(self, step: int) -> Any:
+        return self.path / f"{_WENT_BACK}{step}"
+
+    def gone_back_to(self, names: Iterable[str]) -> list[int]:
+        return newest_first(_after(_WENT_BACK, names))
 
     def holds_something(self, place: Any) -> bool:
         """False if there are only empty folders."""
@@ -105,20 +152,44 @@ class StepFolder(ABC):
             return bool(place.exists())
         return any(self.holds_something(place / name) for name in self.names(place))
 
-    def set_aside(self, step: int) -> Any:
+    def set_aside(self, step: int, why: str) -> Any:
         """Moves the step to a name that nothing reads or removes, and returns its new place."""
         taken = self.names(self.path)
-        names = (f"{step}.damaged{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+        names = (f"{step}.{why}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
         target = self.path / next(name for name in names if name not in taken)
+        (moving := self.path / f"{_MOVING}{target.name}").write_text("")
         if self.is_bucket:
             self.move_in_bucket(self.place(step), target)
         else:
             _move_each_file(Path(self.place(step)), Path(target), self.mark)
+        moving.unlink()
         return target
+
+    def finish_moves(self) -> None:
+        """What a kill has cut in two would else be taken for an unfinished save, and removed."""
+        for name in _after(_MOVING, self.names(self.path)):
+            if (step := step_named(name.partition(".")[0])) is None:
+                continue
+            if self.is_bucket:
+                self._move_each_object(self.place(step), self.path / name)
+            else:
+                _move_each_file(Path(self.place(step)), Path(self.path / name), self.mark)
+            (self.path / f"{_MOVING}{name}").unlink()
+
+    def _move_each_object(self, place: Any, target: Any) -> None:
+        if place.is_dir():
+            for name in self.names(place):
+                self._move_each_object(place / name, target / name)
+        elif place.exists():
+            self.move_in_bucket(place, target)
+
+
+def _after(prefix: str, names: Iterable[str]) -> list[str]:
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
 def _move_each_file(source: Path, target: Path, mark: str) -> None:
-    """A mounted bucket cannot rename a folder. What a kill leaves is an unfinished step of ours."""
+    """A mounted bucket cannot rename a folder. The step's mark goes last."""
     if source.is_symlink():
         source.rename(target)
         return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -40,6 +40,8 @@ class Found(NamedTuple):
     origin: str = "Checkpoint"
     # The handle on a state that no checkpoint has.
     held: Any = None
+    # What a snapshot says that the state is meant to hold. A checkpoint has it in its notes.
+    excused: Mapping[str, int] | None = None
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -55,6 +57,7 @@ def newest_whole(
     newest: int | None,
     read: Callable[[int], Read],
     rival: Callable[[int | None], Found | None],
+    before: Callable[[int], int | None],
 ) -> Found | None:
     """None if nothing was saved. `rival` gives a state that is newer than a step, if it has one."""
     damage: dict[int, str] = {}
@@ -62,7 +65,7 @@ def newest_whole(
     while (found := rival(step)) or step is not None:
         if found is None and step is not None:
             try:
-                found = Found(step, *_restore(peers, step, read), stored=step)
+                found = read_together(peers, step, read)
             except DamageError as error:
                 damage[step] = str(error)
         if found is not None:
@@ -71,8 +74,8 @@ def newest_whole(
                     message = "%s is damaged (%s). Resuming from step %d instead"
                     _log.warning(message, folder.place(bad), how, found.step)
             return found._replace(damaged=tuple(damage))
-        step = folder.latest_step(before=step)
-        peers.agree("an older checkpoint", {"the checkpoint before a damaged one": step})
+        assert step is not None
+        step = before(step)
     if not damage:
         return None
     faults = name_some([f"step {bad} ({how})" for bad, how in damage.items()], "; ")
@@ -82,9 +85,10 @@ def newest_whole(
     )
 
 
-def _restore(peers: Peers, step: int, read: Callable[[int], Read]) -> tuple[Any, DataOrder | None]:
+def read_together(peers: Peers, step: int, read: Callable[[int], Read]) -> Found:
     found = _together(peers, f"the reading of checkpoint {step}", partial(_read_twice, step, read))
-    return _together(peers, f"the loading of checkpoint {step}", found.put_in_place), found.order
+    state = _together(peers, f"the loading of checkpoint {step}", found.put_in_place)
+    return Found(step, state, found.order, stored=step)
 
 
 def _read_twice(step: int, read: Callable[[int], Read]) -> Read:

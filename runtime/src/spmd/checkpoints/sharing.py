@@ -1,10 +1,11 @@
-"""The proof that all hosts see one checkpoint folder."""
+"""The proof that all hosts see one checkpoint folder, so that one may act in it for all."""
 
 from __future__ import annotations
 
 import contextlib
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from spmd.errors import DisagreementError
@@ -27,6 +28,17 @@ def require_shared(folder: Any, peers: Peers) -> None:
     finally:
         with contextlib.suppress(OSError):
             (folder / mine).unlink()
+
+
+def first_host_does(peers: Peers, topic: str, work: Callable[[], Any]) -> Any:
+    """All hosts get its result, as JSON leaves it, or an error."""
+    result = raised = None
+    if peers.leads:
+        try:
+            result = work()
+        except Exception as error:
+            raised = error
+    return peers.settle(topic, result, lambda posts: next(iter(posts.values())), raised)
 
 
 def _write(folder: Any, name: str) -> OSError | None:

@@ -6,13 +6,15 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 from spmd.checkpoints.folder import StepFolder
 from spmd.checkpoints.lock import FolderLock, own_mark
+from spmd.checkpoints.notes import Notes
 from spmd.checkpoints.reading import causes
+from spmd.checkpoints.sharing import first_host_does
 from spmd.errors import PeerError
 from spmd.peers.group import Peers
 from spmd.threads import started
@@ -50,48 +52,65 @@ class Writer:
         self._saved_before = self._latest_seen = latest
         self._background = peers.branch()
         self._lock = FolderLock(folder, own_mark(os.environ))
-        self._is_saving = self._has_lock = False
-        self._damaged: list[int] = []
-        self._step = 0
+        self._has_lock = False
+        self._left_behind: dict[int, str] = {}
+        self._went_back = False
+        self._step, self._notes = 0, Notes()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
     def newest(self) -> int | None:
-        """The step to restore. Until this job has the folder, another may save and remove steps."""
+        """Until this job has the folder, another may save and remove steps."""
         self.wait()
-        if not self._is_saving:
-            self.saved = self._latest_seen = self._first_host_does(
-                "the latest checkpoint", self._folder.latest_step
-            )
-        return self.saved
+        topic = "the latest checkpoint"
+        self._latest_seen = first_host_does(self._peers, topic, self._folder.latest_step)
+        return self._latest_seen
 
-    def resume_from(self, step: int | None, damaged: list[int]) -> None:
-        """Damaged steps are set aside once this job has the folder. A reader changes nothing."""
-        self.saved, self._damaged = step, damaged
+    def resume_from(
+        self, step: int | None, left_behind: Mapping[int, str], *, went_back: bool
+    ) -> None:
+        """Steps are set aside once this job has the folder. A reader changes nothing.
+
+        With `went_back`, the folder also gets a record that the run has gone back to this step.
+        """
+        self.saved, self._left_behind, self._went_back = step, dict(left_behind), went_back
 
     def take_folder(self) -> None:
-        self._first_host_does("the checkpoint folder's lock", self._take_folder)
-        self._is_saving = True
+        first_host_does(self._peers, "the checkpoint folder's lock", self._take_folder)
 
-    def start(self, step: int, save: Save) -> None:
+    def start(self, step: int, notes: Notes, save: Save, then: Callable[[], None]) -> None:
+        """`then` is called once the step is committed."""
+
         def begin() -> None:
             self._take_folder()
             self._folder.begin(step, self.saved)
 
-        self._step = step
-        self._first_host_does(f"the start of checkpoint {step}", begin)
+        self._step, self._notes = step, notes
+        first_host_does(self._peers, f"the start of checkpoint {step}", begin)
         try:
             rest = save(self)
         except Exception as error:
             raise self._explained(error) from error
         self._saved_before, self.saved = self.saved, step
-        self._thread = started("spmd-checkpoint", lambda: self._run(rest))
+        self._thread = started("spmd-checkpoint", lambda: self._run(rest, then))
+
+    def amend(self, notes: Notes) -> None:
+        """Gives the last save other notes, which may free an older checkpoint to be removed."""
+
+        def rewrite() -> None:
+            self.before_commit()
+            self._folder.finish(self._step)
+
+        self.wait()
+        self._notes = notes
+        first_host_does(self._peers, f"the notes of checkpoint {self._step}", rewrite)
 
     def meet(self) -> None:
         self._background.any(self._topic, False)
 
     def before_commit(self) -> None:
         self._lock.renew()
+        self._folder.write_notes(self._step, self._notes)
 
     def give_up(self, error: BaseException) -> None:
         if self._error is None:
@@ -124,6 +143,11 @@ class Writer:
             self._lock.release()
 
     @property
+    def is_writing(self) -> bool:
+        """It turns false on each host in its own time, but on none before the commit."""
+        return self._error is not None or (self._thread is not None and self._thread.is_alive())
+
+    @property
     def _topic(self) -> str:
         return f"the commit of checkpoint {self._step}"
 
@@ -133,15 +157,6 @@ class Writer:
             if not self._thread.is_alive():
                 self._thread = None
 
-    def _first_host_does(self, topic: str, work: Callable[[], Any]) -> Any:
-        result = raised = None
-        if self._peers.leads:
-            try:
-                result = work()
-            except Exception as error:
-                raised = error
-        return self._peers.settle(topic, result, lambda posts: next(iter(posts.values())), raised)
-
     def _take_folder(self) -> None:
         if self._has_lock:
             self._lock.renew()
@@ -149,11 +164,23 @@ class Writer:
             self._lock.take()
             self._has_lock = True
             self._require_unchanged()
-        while self._damaged:
-            if self._folder.looks_ours(step := self._damaged[-1]):
-                place = self._folder.set_aside(step)
-                _log.warning("moved the damaged checkpoint of step %d to %s", step, place)
-            self._damaged.pop()
+            self._folder.finish_moves()
+        if self._left_behind or self._went_back:
+            self._clear_the_way()
+
+    def _clear_the_way(self) -> None:
+        """The record comes last, so that a job that is killed on the way goes back again."""
+        folder = self._folder
+        for step, why in sorted(self._left_behind.items(), reverse=True):
+            if folder.looks_ours(step):
+                place = folder.set_aside(step, why)
+                _log.warning("moved the %s checkpoint of step %d to %s", why, step, place)
+            if self._left_behind.pop(step) == "abandoned":
+                with suppress(FileNotFoundError):  # A new step of that number is another state.
+                    folder.record_of_going_back(step).unlink()
+        if self._went_back and self.saved is not None:
+            folder.record_of_going_back(self.saved).write_text("")
+        self._went_back = False
 
     def _require_unchanged(self) -> None:
         latest = self._folder.latest_step()
@@ -166,11 +193,12 @@ class Writer:
                 "there, or give each job a checkpoint folder of its own"
             )
 
-    def _run(self, rest: Callable[[], None]) -> None:
+    def _run(self, rest: Callable[[], None], then: Callable[[], None]) -> None:
         try:
             rest()
             if self._peers.leads:
                 self._folder.finish(self._step)
+            then()
             self.meet()
         except BaseException as error:
             self.give_up(error)

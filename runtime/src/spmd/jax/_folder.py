@@ -19,6 +19,8 @@ from etils import epath
 from etils.epath.backend import fsspec_backend
 
 from spmd.checkpoints.folder import StepFolder, newest_first, occupied
+from spmd.checkpoints.notes import NOTES, NOTES_DRAFT
+from spmd.checkpoints.retention import Retention
 
 _CLAIM = ".spmd-writing-"
 # Release 0.1.0 wrote under this suffix and then renamed, except on gs://.
@@ -31,8 +33,8 @@ _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 class Folder(StepFolder):
     mark = "data/metadata"
 
-    def __init__(self, directory: str, keep: int | None) -> None:
-        self.path, self._keep = _open(directory), keep
+    def __init__(self, directory: str, retention: Retention | None = None) -> None:
+        self.path, self._retention = _open(directory), retention or Retention()
 
     def is_committed(self, step: int, beside: set[str]) -> bool:
         place = self.place(step)
@@ -66,17 +68,20 @@ class Folder(StepFolder):
         self._claim(step).write_text("")
 
     def finish(self, step: int) -> None:
-        names, kept = self.names(self.path), 0
+        names = self.names(self.path)
         for other in _steps_among(names):
             if self._claim(other).name in names and self.is_committed(other, names):
                 self._claim(other).unlink(missing_ok=True)
                 names.remove(self._claim(other).name)
-            if self._keep is None or other > step:
-                continue
-            if kept == self._keep:
+        if self._retention.keep is None:
+            return
+        steps = [other for other in _steps_among(names) if other <= step]
+        committed = (other for other in steps if self.is_committed(other, names))
+        ours = (other for other in committed if _is_our_record(_record(self.place(other))))
+        kept = self.kept(self._retention, ours)
+        for other in steps:
+            if other != step and other not in kept:
                 self._remove(other, names)
-            elif self.is_committed(other, names) and _is_our_record(_record(self.place(other))):
-                kept += 1
 
     def list_bucket(self, place: Any) -> Iterable[str]:
         with suppress(ImportError):  # Where etils has no fsspec, it has no cache either.
@@ -108,7 +113,7 @@ class Folder(StepFolder):
             claim.unlink(missing_ok=True)
 
     def _remove_our_files(self, place: Any) -> None:
-        for name in (_COMMIT, _METADATA):
+        for name in (_COMMIT, _METADATA, NOTES, NOTES_DRAFT):
             (place / name).unlink(missing_ok=True)
         for name in _STATES:
             _remove_tree(place / name)

@@ -19,6 +19,7 @@ import orbax.checkpoint as ocp
 
 from spmd.checkpoints.leaves import another_model, refuse_casts
 from spmd.checkpoints.reading import DamageError, Read, causes
+from spmd.checkpoints.retention import Retention
 from spmd.checkpoints.writer import Team
 from spmd.jax import _packing, _unpacking
 from spmd.jax._folder import Folder
@@ -34,8 +35,8 @@ _DAMAGED = re.compile(
 
 
 class OrbaxStorage:
-    def __init__(self, directory: str, keep: int | None) -> None:
-        self.folder = Folder(directory, keep)
+    def __init__(self, directory: str, retention: Retention | None = None) -> None:
+        self.folder = Folder(directory, retention)
 
     def read(self, step: int, like: Any, allow_cast: bool) -> Read:
         place = self.folder.place(step)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from spmd import values
 from spmd.checkpoints.leaves import refuse_casts
 from spmd.checkpoints.snapshots.image import Cut, Pieces, Restored, Unusable, bounds_of
-from spmd.jax import _packing, _unpacking
+from spmd.jax import _finite, _packing, _unpacking
 from spmd.jax._packing import Leaf
 from spmd.jax._unpacking import Pair
 
@@ -25,24 +25,31 @@ class JaxCutter:
         self._hold = hold
         # Naming the leaves takes longer than copying a small state, so it is done once.
         self._structure: Any = jax.tree.structure([])
-        self._names: list[tuple[tuple[Any, ...], str]] = []
+        self._names: list[tuple[tuple[Any, ...], str, str]] = []
 
     def cut(self, held: Any) -> Cut:
         leaves, structure = jax.tree.flatten(held, lambda x: x is None)
         if structure != self._structure:
-            self._names = [(leaf.keys, leaf.shown) for leaf in _packing.flatten(held)[0]]
+            named = _packing.flatten(held)[0]
+            self._names = [(leaf.keys, leaf.shown, _finite.name_of(leaf)) for leaf in named]
             self._structure = structure
         description: dict[str, Any] = {}
         pieces: list[Any] = []
-        for (keys, name), leaf in zip(self._names, leaves):
+        # For each piece of an array, its leaf's name and its own number.
+        owners: list[tuple[str, int]] = []
+        for (keys, name, dotted), leaf in zip(self._names, leaves):
+            first = len(pieces)
             if isinstance(leaf, jax.Array):
                 description[name] = _describe(leaf, pieces)
+                owners += [(dotted, at) for at in range(first, len(pieces))]
                 continue
             try:
                 value = _packing.storable(Leaf(keys, leaf))
             except TypeError as error:
                 return Cut(functools.partial(_refuse, str(error)), False)
             description[name] = values.encode(value, lambda array: _describe(array, pieces))
+            if _finite.has_floats(leaf):
+                owners.append((dotted, first))
         is_private = False
         # On the CPU, NumPy gets a view of the device's own memory, which a step may reuse.
         if jax.default_backend() != "cpu":
@@ -51,7 +58,8 @@ class JaxCutter:
             for array in arrays:
                 array.copy_to_host_async()
         on_the_host = [np.asarray(piece) for piece in pieces]
-        return Cut(lambda: (description, on_the_host), is_private)
+        floats = [(leaf, _name_of(on_the_host[at].dtype), at) for leaf, at in owners]
+        return Cut(lambda: (description, on_the_host), is_private, lambda: floats)
 
     def fit(
         self, description: Any, pieces: list[NDArray[np.uint8]], like: Any, allow_cast: bool

@@ -14,10 +14,12 @@ import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from spmd.checkpoints.folder import StepFolder, newest_first, occupied
+from spmd.checkpoints.notes import NOTES, NOTES_DRAFT
 from spmd.checkpoints.reading import DamageError
+from spmd.checkpoints.retention import Retention
 from spmd.torch import _outline
 
 _OUTLINE, _TENSORS, _COMMIT, _DRAFT = "outline.pt", "tensors", "commit.json", "commit.tmp"
@@ -26,8 +28,8 @@ _OUTLINE, _TENSORS, _COMMIT, _DRAFT = "outline.pt", "tensors", "commit.json", "c
 class Folder(StepFolder):
     mark = _OUTLINE
 
-    def __init__(self, directory: str, keep: int | None = None) -> None:
-        self.path, self._keep = _open(directory), keep
+    def __init__(self, directory: str, retention: Retention | None = None) -> None:
+        self.path, self._retention = _open(directory), retention or Retention()
 
     def steps(self) -> list[int]:
         return sorted(self.committed())
@@ -73,13 +75,13 @@ class Folder(StepFolder):
         place = self.place(step)
         for name, data in [(_OUTLINE, outline), (_DRAFT, json.dumps(notes).encode())]:
             with (place / name).open("wb") as file:
-                self._write_through(file, data)
+                self.write_through(file, data)
         (place / _DRAFT).rename(place / _COMMIT)
 
     def finish(self, step: int) -> None:
-        if self._keep is not None:
+        if self._retention.keep is not None:
             steps = [other for other, names in self._ours() if _COMMIT in names and other <= step]
-            for old in steps[self._keep :]:
+            for old in sorted(set(steps) - self.kept(self._retention, steps)):
                 self._remove(old)
 
     def list_bucket(self, place: Any) -> Iterable[str]:
@@ -89,12 +91,6 @@ class Folder(StepFolder):
 
     def move_in_bucket(self, place: Any, target: Any) -> None:
         place.fs.mv(place.path, target.path, recursive=True)
-
-    def _write_through(self, file: IO[bytes], data: bytes) -> None:
-        file.write(data)
-        if not self.is_bucket:
-            file.flush()
-            os.fsync(file.fileno())
 
     def _ours(self) -> list[tuple[int, set[str]]]:
         """Each with the names in it. A link to another run's step is read, but never removed."""
@@ -109,7 +105,8 @@ class Folder(StepFolder):
     def _remove(self, step: int) -> None:
         """In this order, what a kill leaves behind is still known to be ours, and unfinished."""
         place, tensors = self.place(step), self.tensors(step)
-        for file in [place / _COMMIT, place / _DRAFT, *(tensors / n for n in self.names(tensors))]:
+        own = (place / name for name in (_COMMIT, _DRAFT, NOTES, NOTES_DRAFT))
+        for file in [*own, *(tensors / n for n in self.names(tensors))]:
             with suppress(FileNotFoundError):
                 file.unlink()
         with suppress(OSError):  # A bucket's folders go by themselves.

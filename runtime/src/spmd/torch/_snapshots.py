@@ -22,6 +22,9 @@ from spmd.torch._storage import DistributedStorage, compute_everything
 _NAMED = (torch.dtype, torch.layout, torch.qscheme)
 _BATCH_BYTES = 2**23
 
+# By the identity of a tensor or array: the name of its dtype, and the numbers of its pieces.
+_Placed = dict[int, tuple[str, range]]
+
 
 class TorchCutter:
     def __init__(self, storage: DistributedStorage) -> None:
@@ -29,11 +32,13 @@ class TorchCutter:
 
     def cut(self, held: Any) -> Cut:
         xm.wait_device_ops()  # For the step that `hold` set going.
-        tensors = {str(id(tensor)): tensor for tensor in _state.tensors(held.values).values()}
+        leaves = _state.leaves(held.values)
+        tensors = {str(id(x)): x for x in leaves.values() if isinstance(x, torch.Tensor)}
         copies: dict[str, Any] = {}
-        for batch in _batches(tensors):
+        for batch in batches(tensors):
             copies |= _internals.copy_to_host(batch)
-        return Cut(partial(_parts, held, copies), is_private=True)
+        placed: _Placed = {}
+        return Cut(partial(_parts, held, copies, placed), True, partial(_floats, leaves, placed))
 
     def fit(
         self, description: Any, pieces: list[NDArray[np.uint8]], like: Any, allow_cast: bool
@@ -87,7 +92,7 @@ class TorchCutter:
         return data
 
 
-def _batches(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
+def batches(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:
     """A transfer holds its tensors twice for a moment."""
     batch, size = {}, 0
     for name, tensor in tensors.items():
@@ -98,28 +103,46 @@ def _batches(tensors: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tenso
     yield batch
 
 
-def _parts(held: Any, copies: dict[str, Any]) -> tuple[Any, list[NDArray[Any]]]:
+def _parts(held: Any, copies: dict[str, Any], placed: _Placed) -> tuple[Any, list[NDArray[Any]]]:
     """The loop may have gone on, so of a live tensor it uses only the identity."""
     pieces: list[NDArray[Any]] = []
 
     def describe(leaf: Any) -> dict[str, Any]:
         first = len(pieces)
         if (copy := copies.get(str(id(leaf)))) is not None:
-            is_whole = isinstance(copy, torch.Tensor)
-            shape = list(copy.shape if is_whole else copy.global_shape)
-            shards = [(..., copy)] if is_whole else [(s.indices, s.data) for s in copy.shards]
-            blocks = {bounds_of(index, shape): data for index, data in shards}
-            pieces.extend(_as_numpy(blocks[bounds], bounds) for bounds in sorted(blocks))
-            dtype = str(shards[0][1].dtype)
-            return {"tensor": dtype, "shape": shape, "first": first, "bounds": sorted(blocks)}
+            shape, dtype, blocks = own_blocks(copy)
+            pieces.extend(blocks.values())
+            placed[id(leaf)] = name_of_dtype(dtype), range(first, len(pieces))
+            return {"tensor": str(dtype), "shape": shape, "first": first, "bounds": list(blocks)}
         if type(leaf) is np.ndarray and np.dtype(leaf.dtype.str) == leaf.dtype != object:
             pieces.append(leaf)
+            if leaf.dtype.isnative:
+                placed[id(leaf)] = leaf.dtype.name, range(first, len(pieces))
             return {"array": leaf.dtype.str, "shape": leaf.shape, "first": first}
         if isinstance(leaf, (*_NAMED, torch.device)):
             return {"device" if isinstance(leaf, torch.device) else "name": str(leaf)}
         raise Unusable(f"the state has a {type(leaf).__name__}, which they cannot hold")
 
     return {"state": values.encode(held.values, describe), "seed": held.random_seed}, pieces
+
+
+def _floats(leaves: dict[str, Any], placed: _Placed) -> Iterator[tuple[str, str, int]]:
+    for name, leaf in leaves.items():
+        dtype, numbers = placed.get(id(leaf), ("", range(0)))
+        yield from ((name, dtype, number) for number in numbers)
+
+
+def own_blocks(copy: Any) -> tuple[list[int], torch.dtype, dict[Any, NDArray[Any]]]:
+    """From what `copy_to_host` gave for a tensor: its shape, its dtype, and blocks by bounds."""
+    is_whole = isinstance(copy, torch.Tensor)
+    shape = list(copy.shape if is_whole else copy.global_shape)
+    shards = [(..., copy)] if is_whole else [(s.indices, s.data) for s in copy.shards]
+    blocks = {bounds_of(index, shape): data for index, data in shards}
+    return shape, shards[0][1].dtype, {at: _as_numpy(blocks[at], at) for at in sorted(blocks)}
+
+
+def name_of_dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _as_numpy(data: torch.Tensor, bounds: Any) -> NDArray[Any]:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from spmd.checkpoints.leaves import another_model, checksum, fingerprint, refuse_casts
 from spmd.checkpoints.reading import Read
+from spmd.checkpoints.retention import Retention
 from spmd.checkpoints.writer import Team
 from spmd.loop.steps import DataOrder
 from spmd.torch import _internals, _outline, _state
@@ -38,8 +39,8 @@ class _Packed(NamedTuple):
 
 
 class DistributedStorage:
-    def __init__(self, directory: str, keep: int | None) -> None:
-        self.folder = Folder(directory, keep)
+    def __init__(self, directory: str, retention: Retention | None = None) -> None:
+        self.folder = Folder(directory, retention)
         # A group of its own, since the writing thread's collectives would mix with the script's.
         self.group = dist.new_group(backend="gloo")
         self._updates: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()

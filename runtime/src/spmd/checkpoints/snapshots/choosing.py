@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spmd.checkpoints.snapshots.shelf import Label
+from spmd.checkpoints.snapshots.shelf import NOBODY, Label
 from spmd.wording import name_some
 
 # A process, and the number of one of its buffers.
@@ -14,7 +14,7 @@ Source = tuple[int, int]
 
 
 class Choice(NamedTuple):
-    """`step` is None if no snapshot will do. `why` then explains a resume from before `newest`."""
+    """`step` is None if no snapshot will do. `why` explains a resume from before `newest`."""
 
     step: int | None
     newest: int | None
@@ -31,7 +31,11 @@ def choose(shelves: Sequence[Sequence[Label | None]]) -> Choice:
             if label is not None:
                 by_step[label.step][process, number] = label
     newest, why = max(by_step, default=None), "no host holds a snapshot"
+    not_finite = ""
     for step, held in sorted(by_step.items(), reverse=True):
+        if any(label.owners == NOBODY for label in held.values()):
+            not_finite = not_finite or f"the state of step {step} was not finite"
+            continue
         if others := {label.processes for label in held.values()} - {len(shelves)}:
             why = f"the snapshots are of {min(others)} processes, and this job has {len(shelves)}"
             continue
@@ -39,8 +43,8 @@ def choose(shelves: Sequence[Sequence[Label | None]]) -> Choice:
         if lost := [f"process {at}" for at, source in enumerate(sources) if source is None]:
             why = f"no host has a whole snapshot of the shards of {name_some(lost)}"
             continue
-        return Choice(step, newest, "", list(filter(None, sources)))
-    return Choice(None, newest, why)
+        return Choice(step, newest, not_finite, list(filter(None, sources)))
+    return Choice(None, newest, not_finite or why)
 
 
 def _sources(held: dict[Source, Label], processes: int) -> list[Source | None]:

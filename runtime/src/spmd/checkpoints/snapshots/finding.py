@@ -32,7 +32,7 @@ class Finder:
             buffer = self._fetch(step)
             label = buffer.label
             assert label is not None
-            description, order, pieces = image.read(buffer.body(label.size))
+            description, order, excused, pieces = image.read(buffer.body(label.size))
             put_in_place = cutter.fit(description, pieces, like, allow_cast)
         except FAILURES as error:
             problem = f"the snapshot of step {step} cannot be used: {error}"
@@ -52,7 +52,7 @@ class Finder:
         self._peers.any("the loading of a snapshot", False, raised)
         holders = [holder for holder, _ in self.choice.sources]
         origin = "Snapshot" if holders == self._peers.members else "PeerSnapshot"
-        return Found(step, restored.state, order, stored, origin=origin, held=restored.held)
+        return Found(step, restored.state, order, stored, (), origin, restored.held, excused)
 
     def _fetch(self, step: int) -> Buffer:
         holder, number = self.choice.sources[self._peers.process]

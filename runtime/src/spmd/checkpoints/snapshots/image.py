@@ -12,7 +12,7 @@ import math
 import os
 import struct
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from spmd.checkpoints.finite import Block, Levels
 from spmd.loop.steps import DataOrder
 
 Bounds = Sequence[Sequence[int]]
@@ -40,6 +41,8 @@ class Cut(NamedTuple):
     parts: Callable[[], tuple[Any, list[NDArray[Any]]]]
     # The pieces are copies already, which the loop can neither change nor free, so it may go on.
     is_private: bool
+    # After `parts`, it gives the leaf's name, the dtype's and the number of each piece to examine.
+    floats: Callable[[], Iterable[tuple[str, str, int]]] = tuple
 
 
 class Restored(NamedTuple):
@@ -64,10 +67,11 @@ class Cutter(Protocol):
 
 
 class Image:
-    def __init__(self, cut: Cut, order: DataOrder | None) -> None:
+    def __init__(self, cut: Cut, order: DataOrder | None, excused: Levels | None) -> None:
         description, self._pieces = cut.parts()
-        sizes = [piece.nbytes for piece in self._pieces]
-        self._text = json.dumps([description, order, sizes]).encode()
+        self._floats = cut.floats
+        self._sizes = sizes = [piece.nbytes for piece in self._pieces]
+        self._text = json.dumps([description, order, excused, sizes]).encode()
         *self._starts, self.size = _starts(len(self._text), sizes)
 
     @property
@@ -91,14 +95,23 @@ class Image:
             copy()
         for each in copies:
             each.result()
+        self._pieces = []  # They may be views of a device's memory, which the next step can reuse.
+
+    def blocks(self, body: memoryview) -> Iterator[Block]:
+        """The floats, as they were written."""
+        for leaf, dtype, at in self._floats():
+            yield Block(
+                leaf, dtype, np.frombuffer(body, np.uint8, self._sizes[at], self._starts[at])
+            )
 
 
-def read(body: memoryview) -> tuple[Any, DataOrder | None, list[NDArray[np.uint8]]]:
-    """The description, the data's order, and a view of each piece."""
+def read(body: memoryview) -> tuple[Any, DataOrder | None, Levels | None, list[NDArray[np.uint8]]]:
+    """The description, the data's order, the excused leaves, and a view of each piece."""
     (length,) = _LENGTH.unpack_from(body)
-    description, order, sizes = json.loads(bytes(body[_LENGTH.size : _LENGTH.size + length]))
+    *head, sizes = json.loads(bytes(body[_LENGTH.size : _LENGTH.size + length]))
+    description, order, excused = head
     places = zip(sizes, _starts(length, sizes))
-    return description, order, [np.frombuffer(body, np.uint8, *place) for place in places]
+    return description, order, excused, [np.frombuffer(body, np.uint8, *place) for place in places]
 
 
 def _starts(text_length: int, sizes: list[int]) -> list[int]:

@@ -8,12 +8,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from spmd.checkpoints.finite import Levels
 from spmd.checkpoints.reading import Found
 from spmd.checkpoints.snapshots.finding import Finder
 from spmd.checkpoints.snapshots.image import Cutter, Unusable
 from spmd.checkpoints.snapshots.link import FAILURES, Port
 from spmd.checkpoints.snapshots.shelf import Shelf
-from spmd.checkpoints.snapshots.taking import Taker, first_problem
+from spmd.checkpoints.snapshots.taking import Taker, Terms, first_problem
 from spmd.loop.steps import DataOrder
 from spmd.peers.group import Left, Peers
 
@@ -54,14 +55,17 @@ class Snapshots:
             shelf.free()
         self._taker = Taker(shelf, self._port, peers, environ)
         atexit.register(self.close)
+        peers.any(
+            "the taker of snapshots", False
+        )  # The next aside needs a round after the taker's.
 
-    def look(self) -> None:
+    def look(self, *, wants_one: bool = True) -> None:
         """A restore begins. One that follows a save is the script's own way back, and gets none."""
         self._finder = None
         self._has_looked = True
         if self._shelf is None or self._taker is None:
             return
-        if self._has_taken:
+        if self._has_taken or not wants_one:
             self._taker.settle_down()
             self._why = ""
             return
@@ -86,7 +90,9 @@ class Snapshots:
     def end_restore(self, found: Found | None) -> str:
         """If it has done without them, they go. Returns why it has, if that may cost steps."""
         if found is not None and found.step != found.stored:
-            return ""
+            if self._why and self._peers.leads:
+                _log.warning("%s. Resuming from the snapshot of step %d", self._why, found.step)
+            return self._why
         stored = None if found is None else found.step
         if self._shelf is not None and self._taker is not None:
             self._taker.safe = None
@@ -100,14 +106,24 @@ class Snapshots:
             _log.warning("no snapshot is used: %s. %s instead", self._why, start)
         return self._why
 
-    def offer(self, step: int, held: Any, order: DataOrder | None, *, is_due: bool) -> None:
+    def offer(
+        self,
+        step: int,
+        held: Any,
+        order: DataOrder | None,
+        *,
+        is_due: bool,
+        excused: Levels | None = None,
+        may_count: bool = True,
+    ) -> None:
         """The first call makes room even if no snapshot is due, so that a lack shows at once."""
         if self._taker is None or (self._has_taken and not is_due):
             return
         self._has_taken = True
         try:
             self._taker.wait()
-            self._taker.take(self._cutter.cut(held), order, step if is_due else None)
+            terms = Terms(order, excused, may_count)
+            self._taker.take(self._cutter.cut(held), terms, step if is_due else None)
         except Unusable as error:
             self._give_up(str(error))
         except Left:
@@ -115,11 +131,11 @@ class Snapshots:
             # that never run, and they would be counted as lost.
             self._cutter.cut(held)
 
-    def finish(self) -> None:
-        """A checkpoint holds the last step, so the memory can go, unless it was never used."""
+    def finish(self, *, is_finite: bool) -> None:
+        """A checkpoint holds the last step. If that is finite, the memory that was used can go."""
         if self._taker is not None:
             self._taker.settle_down()
-        self.close(free=self._has_looked or self._has_taken)
+        self.close(free=is_finite and (self._has_looked or self._has_taken))
 
     def close(self, *, free: bool = False) -> None:
         if os.getpid() != self._pid:

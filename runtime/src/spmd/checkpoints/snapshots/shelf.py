@@ -25,6 +25,8 @@ _BUFFERS = 4
 _SEAL, _LAYOUT = struct.Struct("<II"), 1
 LABEL_BYTES = 2**16
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0x8000)  # Python 3.9 has no name for it.
+# The owners in the label of a buffer whose state was not finite. It only tells a restart so.
+NOBODY = "0x0"
 
 
 class Label(NamedTuple):

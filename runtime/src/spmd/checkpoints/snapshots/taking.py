@@ -4,6 +4,9 @@ Each snapshot is a *turn*: a process fills one of its two buffers, sends that to
 then holds a round with all the others. The step is *safe* once that round has ended. No turn starts
 before the last has ended, and none touches a buffer that holds the safe step. So however far one
 host runs ahead, and whichever one is lost, that step is whole.
+
+A buffer is examined for inf and NaN before it is sealed. A turn in which any host finds some is not
+safe, so the last finite step stays however many such turns follow.
 """
 
 from __future__ import annotations
@@ -20,10 +23,11 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from spmd.checkpoints import finite
 from spmd.checkpoints.snapshots import planning
 from spmd.checkpoints.snapshots.image import Cut, Image, Unusable
 from spmd.checkpoints.snapshots.link import FAILURES, Address, Link, Port
-from spmd.checkpoints.snapshots.shelf import Buffer, Label, Shelf, spare
+from spmd.checkpoints.snapshots.shelf import NOBODY, Buffer, Label, Shelf, spare
 from spmd.loop.steps import DataOrder
 from spmd.peers.group import Left, Peers
 from spmd.threads import join, started
@@ -44,11 +48,21 @@ class _Plan(NamedTuple):
     copies: Sequence[int]
 
 
+class Terms(NamedTuple):
+    """What goes with a state."""
+
+    order: DataOrder | None
+    # None if it is not to be examined.
+    excused: finite.Levels | None = None
+    # False while a restart must still be able to train an earlier step again.
+    may_count: bool = True
+
+
 class _Filled(NamedTuple):
     """With neither a buffer nor a problem, the state has outgrown the buffers."""
 
     buffer: Buffer | None = None
-    likeness: str = ""
+    image: Image | None = None
     problem: str = ""
 
 
@@ -65,6 +79,7 @@ class Taker:
         self._owners, self._capacity = "", 0
         self._link: Link | None = None
         self._dial_at = 0.0
+        self._was_finite = True
         self._turn: Future[None] | None = None
         self._work: queue.SimpleQueue[tuple[Future[None], Callable[[], None]] | None]
         self._work = queue.SimpleQueue()
@@ -80,18 +95,18 @@ class Taker:
         with suppress(Unusable, Left):
             self.wait()
 
-    def take(self, cut: Cut, order: DataOrder | None, step: int | None) -> None:
+    def take(self, cut: Cut, terms: Terms, step: int | None) -> None:
         """With no step, it only makes room. The last turn must have ended."""
         if self._plan is None:
-            self._prepare(cut, order)
+            self._prepare(cut, terms)
         if step is None:
             return
         shelf, count = self._shelf, len(self._peers.members)
         label = Label(shelf.job, shelf.folder, count, step, self._owners, size=0)
-        fill = partial(self._fill, cut, order, label)
+        fill = partial(self._fill, cut, terms)
         filled = fill if cut.is_private else partial(_given, fill())
         self._turn = Future()
-        self._work.put((self._turn, partial(self._finish_turn, step, filled)))
+        self._work.put((self._turn, partial(self._finish_turn, label, terms, filled)))
 
     def close(self) -> None:
         """It needs no other host. A copy into this host's own memory gets time to end."""
@@ -104,11 +119,12 @@ class Taker:
         join(self._thread)
         self._hang_up()
 
-    def _prepare(self, cut: Cut, order: DataOrder | None) -> None:
+    def _prepare(self, cut: Cut, terms: Terms) -> None:
         self._shelf.keep_only(self.safe)
         self._hang_up()
         try:
-            member, problem = self._as_member(Image(cut, order), cut.is_private), ""
+            image = Image(cut, terms.order, terms.excused)
+            member, problem = self._as_member(image, cut.is_private), ""
         except Unusable as error:
             member, problem = None, str(error)
         post = [problem, member, self._port and self._port.address]
@@ -160,35 +176,46 @@ class Taker:
                 turn, work = work[0], None  # The work holds a copy of the state.
                 turn.set_result(None)
 
-    def _fill(self, cut: Cut, order: DataOrder | None, label: Label) -> _Filled:
+    def _fill(self, cut: Cut, terms: Terms) -> _Filled:
         try:
-            image, buffer = Image(cut, order), spare(self._shelf.own, self.safe)
+            image = Image(cut, terms.order, terms.excused)
+            buffer = spare(self._shelf.own, self.safe)
         except Unusable as error:
             return _Filled(problem=str(error))
         if image.size > self._capacity:
             return _Filled()
         buffer.erase()
         image.write(buffer.body(image.size))
-        buffer.seal(label._replace(size=image.size))
-        return _Filled(buffer, image.likeness)
+        return _Filled(buffer, image)
 
-    def _finish_turn(self, step: int, filled: Callable[[], _Filled]) -> None:
+    def _finish_turn(self, label: Label, terms: Terms, filled: Callable[[], _Filled]) -> None:
         plan, process = self._plan, self._peers.process
         assert plan is not None
-        buffer, likeness, problem = filled()
-        trouble = buffer and self._send(buffer, plan.keepers[process])
-        post = [problem, plan.firsts[process], likeness]
+        buffer, image, problem = filled()
+        fault, trouble = "", None
+        if buffer and image:
+            fault = _seal(buffer, image, label, terms)
+            if terms.may_count and not fault:
+                trouble = self._send(buffer, plan.keepers[process])
+        likeness = image.likeness if image else ""
+        post = [problem, plan.firsts[process], likeness, fault, terms.may_count]
         if self._aside is None:
-            problem, went_to_plan = _judge_turn({self._peers.host: post})
+            verdict = _judge_turn({self._peers.host: post})
         else:
-            problem, went_to_plan = self._aside.settle("a snapshot", post, _judge_turn)
+            verdict = self._aside.settle("a snapshot", post, _judge_turn)
+        problem, went_to_plan, fault, counts = verdict
         if problem:
             raise Unusable(problem)
         if not went_to_plan:
             self._shelf.keep_only(self.safe)
             self._plan = None
             return
-        self.safe = step
+        if fault and self._was_finite and self._peers.leads:
+            message = "step %d is not finite: it has %s. No snapshot is kept of such a state"
+            _log.warning(message, label.step, fault)
+        self._was_finite = not fault
+        if counts:
+            self.safe = label.step
         if trouble:  # Only now is it known that the keeper has not simply died.
             _log.warning("%s", trouble)
         for unused in () if plan.copies[process] else self._shelf.copies:
@@ -216,6 +243,18 @@ class Taker:
             link.close()
 
 
+def _seal(buffer: Buffer, image: Image, label: Label, terms: Terms) -> str:
+    """Returns what is not finite in it, if anything is."""
+    fault = ""
+    if terms.excused is not None:
+        fault = finite.fault(finite.levels_of(image.blocks(buffer.body(image.size))), terms.excused)
+    if fault:
+        buffer.seal(label._replace(owners=NOBODY))
+    elif terms.may_count:
+        buffer.seal(label._replace(size=image.size))
+    return fault
+
+
 def _given(filled: _Filled) -> _Filled:
     return filled
 
@@ -240,8 +279,9 @@ def _make_plan(posts: dict[str, Any]) -> tuple[str, _Plan | None]:
     return "", _Plan(firsts, [None if at is None else addresses[at] for at in keepers], copies)
 
 
-def _judge_turn(posts: dict[str, Any]) -> tuple[str, bool]:
+def _judge_turn(posts: dict[str, Any]) -> tuple[str, bool, str, bool]:
     """A state that has outgrown its buffers, or replicas that have parted, need a new plan."""
-    problems, firsts, likenesses = zip(*posts.values())
+    problems, firsts, likenesses, faults, may_count = zip(*posts.values())
     are_alike = len(set(zip(firsts, likenesses))) == len(set(firsts))
-    return next(filter(None, problems), ""), all(likenesses) and are_alike
+    problem, fault = (next(filter(None, each), "") for each in (problems, faults))
+    return problem, all(likenesses) and are_alike, fault, all(may_count) and not fault
