@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spmd.checkpoints import lock
+from tests.runtime.keeping_hosts import Keeping, KeepingHostsClaims
 from tests.runtime.launcher import report
 from tests.runtime.storage_claims import files_limited_to, numbers
 
@@ -36,6 +37,7 @@ class Accidents:
         self.process, self.barrier = process, barrier
 
     def meet_all(self, endless_batches):
+        Keeping(self).meet_all()
         self.differ()
         self.be_damaged()
         self.find_another_job()
@@ -89,7 +91,7 @@ class Accidents:
         report(committed_when_full=[str(path) for path in self.folder.glob("full/*/commit*")])
 
 
-class AccidentClaims:
+class AccidentClaims(KeepingHostsClaims):
     """A subclass gives the fixture `results`, of each host."""
 
     def test_a_leaf_that_differs_between_hosts_is_refused_by_name_on_all(self, results):
