@@ -14,7 +14,7 @@ import uuid
 import numpy as np
 import pytest
 
-from spmd.checkpoints import lock
+from spmd.checkpoints import lock, prompts
 from spmd.checkpoints.reading import DamageError
 from spmd.checkpoints.writer import Writer
 from tests.runtime.launcher import ROOT
@@ -301,6 +301,29 @@ class StorageClaims:
 
 
 class BucketClaims(StorageClaims):
+    def test_a_request_a_late_metric_and_a_way_back_that_was_cut_short_work(
+        self, store, monkeypatch
+    ):
+        monkeypatch.setattr(prompts, "LOOK_SECONDS", 0.01)
+        with self.Checkpointer(store.directory, every=None, keep=1) as checkpoints:
+            checkpoints.save(0, self.state_at(0), force=True)
+            checkpoints.save(0, self.state_at(0), metric=1)
+            checkpoints.save(1, state := self.state_at(1))
+            store.put(prompts.REQUEST, b"")
+            while not checkpoints.save(1, state):
+                time.sleep(0.01)
+        assert entries(store) == {"0", "1"}
+        before = step_of(store, 1)
+        store.put(".spmd-moving-1.abandoned", b"")
+        store.put(f"1.abandoned/{self.COMMIT}", before[f"1/{self.COMMIT}"])
+        store.remove(f"1/{self.COMMIT}")
+        with self.Checkpointer(store.directory) as checkpoints:
+            assert checkpoints.best() == (0, 1.0)
+            checkpoints.save(checkpoints.restore(state, step=0)[1], state)
+        assert entries(store) == {"0", "1", "1.abandoned", "spmd-went-back-to-0"}
+        aside = step_of(store, "1.abandoned")
+        assert {name.replace(".abandoned", ""): data for name, data in aside.items()} == before
+
     @pytest.mark.parametrize("status", [429, 503])
     def test_a_bucket_that_is_busy_now_and_then_loses_nothing(self, status, store):
         refused = collections.Counter()

@@ -90,7 +90,11 @@ class Folder(StepFolder):
         return [entry.name for entry in place.iterdir() if entry != place]
 
     def move_in_bucket(self, place: Any, target: Any) -> None:
-        place.rename(target)
+        if place.is_dir():
+            place.rename(target)
+        else:  # etils will not rename into a folder that holds nothing yet.
+            place.copy(target, overwrite=True)
+            place.unlink()
 
     def _claim(self, step: int) -> Any:
         return self.path / f"{_CLAIM}{step}"
