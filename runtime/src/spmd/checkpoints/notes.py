@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 NOTES, NOTES_DRAFT = "spmd-notes.json", "spmd-notes.tmp"
 
@@ -45,4 +45,5 @@ def decode(encoded: bytes) -> Notes:
         fields = dict(json.loads(encoded))
     except (TypeError, ValueError):
         return Notes()
-    return Notes(**{name: x for name, x in fields.items() if type(x) is _KINDS.get(name)})
+    known: dict[str, Any] = {name: x for name, x in fields.items() if type(x) is _KINDS.get(name)}
+    return Notes(**known)

@@ -123,7 +123,8 @@ class Search:
 
     def _move_to(self, first: Callable[[], int | None]) -> None:
         def walk() -> tuple[int | None, Notes, list[tuple[int, str]]]:
-            step, faults = first(), []
+            step = first()
+            faults: list[tuple[int, str]] = []
             while step is not None:
                 notes = self._folder.step_notes(step)
                 if notes.finite is not False or self.is_exact or not self._wants_finite:

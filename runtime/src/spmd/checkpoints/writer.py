@@ -63,8 +63,9 @@ class Writer:
         """Until this job has the folder, another may save and remove steps."""
         self.wait()
         topic = "the latest checkpoint"
-        self._latest_seen = first_host_does(self._peers, topic, self._folder.latest_step)
-        return self._latest_seen
+        latest: int | None = first_host_does(self._peers, topic, self._folder.latest_step)
+        self._latest_seen = latest
+        return latest
 
     def resume_from(
         self, step: int | None, left_behind: Mapping[int, str], *, went_back: bool
