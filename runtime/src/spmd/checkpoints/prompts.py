@@ -55,7 +55,7 @@ class Prompts:
             self._peers.any("the wait for a timed save", False)  # An aside needs a round before it.
             aside = self._peers.aside()
             assert aside is not None
-            self._alarm = Alarm(aside, "a timed save", self._is_raised)
+            self._alarm = Alarm(aside, "a timed save", self._is_raised, "spmd-save-alarm")
         if not self._alarm.is_heard():
             return False
         self._silence()

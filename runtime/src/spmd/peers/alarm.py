@@ -26,14 +26,16 @@ _FAILURE_SECONDS = 5.0
 class Alarm:
     """`is_raised` tells whether this host raises it. Any thread may call that."""
 
-    def __init__(self, peers: Aside, topic: str, is_raised: Callable[[], bool]) -> None:
+    def __init__(
+        self, peers: Aside, topic: str, is_raised: Callable[[], bool], thread: str = "spmd-alarm"
+    ) -> None:
         self._peers, self._topic, self._is_raised = peers, topic, is_raised
         self._changed = threading.Condition()
         self._passed = 0
         self._has_posted = self._is_settled = False
         self._heard_at: int | None = None
         self._error: Exception | None = None
-        self._thread = started("spmd-alarm", self._watch)
+        self._thread = started(thread, self._watch)
         atexit.register(self._close_at_exit)
 
     def is_heard(self) -> bool:
