@@ -172,7 +172,7 @@ def test_fsdp_on_four_hosts_has_plain_pytorchs_losses(four_hosts, resumed):
 
 def test_sigterm_on_one_host_makes_all_save_that_step_each_its_own_shards(four_hosts):
     assert all(list(host["losses"]) == list("01234") for host in four_hosts)
-    of_a_step = ["commit.json", "outline.pt", "tensors", "tensors/.metadata"]
+    of_a_step = ["commit.json", "outline.pt", "spmd-notes.json", "tensors", "tensors/.metadata"]
     of_a_step += [f"tensors/__{rank}_0.distcp" for rank in range(4)]
     assert four_hosts[0]["files"] == [f"{step}/{name}" for step in (3, 4) for name in of_a_step]
 
