@@ -28,7 +28,7 @@ class Ready(NamedTuple):
 
 def borrow(
     folder: StepFolder,
-    step: int | None,
+    step: int | str | None,
     request: Request,
     peers: Peers,
     loop: TrainingLoop,

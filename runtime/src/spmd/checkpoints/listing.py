@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from spmd.arguments import whole_number_or_none
 from spmd.checkpoints.folder import StepFolder, checkpoint_directory
 from spmd.checkpoints.reading import DamageError
+from spmd.checkpoints.resuming import BEST, checked_step
+from spmd.checkpoints.retention import ranked
 
 
 class LeafInfo(NamedTuple):
@@ -31,6 +32,8 @@ class CheckpointInfo:
 
     step: int
     path: str
+    metric: float | None
+    finite: bool | None  # None if it was not examined.
     _describe: Callable[[], Leaves] = field(repr=False, compare=False)
 
     @cached_property
@@ -46,18 +49,26 @@ def checkpoints_in(folder: StepFolder, describe: Callable[[int], Leaves]) -> lis
         with naming_damage(folder, step):
             return describe(step)
 
-    steps = sorted(_our_steps(folder))
-    return [CheckpointInfo(step, str(folder.place(step)), partial(leaves, step)) for step in steps]
+    def info(step: int) -> CheckpointInfo:
+        notes, path = folder.step_notes(step), str(folder.place(step))
+        return CheckpointInfo(step, path, notes.metric, notes.finite, partial(leaves, step))
+
+    return [info(step) for step in sorted(_our_steps(folder))]
 
 
-def choose_step(folder: StepFolder, step: int | None) -> int:
-    """By default the latest. No other ever stands in for one that is missing or damaged."""
-    step = whole_number_or_none("step", step, 0)
+def choose_step(folder: StepFolder, step: int | str | None) -> int:
+    """By default the latest finite one. No other stands in for one that is missing or damaged."""
+    step = checked_step(step)
+    if step == BEST and (best := ranked(folder.all_notes())):
+        return best[0].step
     for held in _our_steps(folder):
-        if step in (None, held):
+        if step == held or (step is None and folder.step_notes(held).finite is not False):
             return held
     if steps := sorted(_our_steps(folder)):
-        raise FileNotFoundError(f"{folder.path} holds only steps {steps}, and not step {step}")
+        lacks: dict[object, str] = {None: "none is finite; name one", BEST: "none has a metric"}
+        raise FileNotFoundError(
+            f"{folder.path} holds only steps {steps}, and {lacks.get(step, f'not step {step}')}"
+        )
     raise FileNotFoundError(
         f"{folder.path} holds no checkpoint; name the folder that a Checkpointer of this "
         "framework was given, and pass any step as step="

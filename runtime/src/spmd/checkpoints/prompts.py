@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from spmd.peers.alarm import LOOK_SECONDS as ALARM_SECONDS
 from spmd.peers.alarm import Alarm
 from spmd.peers.group import Peers
 from spmd.threads import started
@@ -23,6 +24,8 @@ _log = logging.getLogger("spmd")
 
 REQUEST = "spmd-save-now"
 LOOK_SECONDS = 2.0
+# By all hosts together. One process answers them, beside its training.
+_LOOKS_A_SECOND = 500
 
 
 def checked_seconds(seconds: Any) -> float | None:
@@ -55,7 +58,8 @@ class Prompts:
             self._peers.any("the wait for a timed save", False)  # An aside needs a round before it.
             aside = self._peers.aside()
             assert aside is not None
-            self._alarm = Alarm(aside, "a timed save", self._is_raised, "spmd-save-alarm")
+            seconds = max(ALARM_SECONDS, len(self._peers.members) / _LOOKS_A_SECOND)
+            self._alarm = Alarm(aside, "a timed save", self._is_raised, "spmd-save-alarm", seconds)
         if not self._alarm.is_heard():
             return False
         self._silence()

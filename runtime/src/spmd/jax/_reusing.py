@@ -39,14 +39,14 @@ def list_checkpoints(directory: str | os.PathLike[str] | None = None) -> list[Ch
 def read_checkpoint(
     directory: str | os.PathLike[str] | None = None,
     *,
-    step: int | None = None,
+    step: int | str | None = None,
     part: str | None = None,
 ) -> Any:
     """A checkpoint as nested dicts of whole NumPy arrays. It needs no mesh and no other host.
 
     Args:
       directory: what the Checkpointer was given; by default the manifest's checkpointDir.
-      step: by default the latest.
+      step: a number or "best"; by default the latest that is finite.
       part: a dotted name, such as "params" or "params.head", to read that part alone.
     """
     from spmd.jax._stored import Stored
@@ -63,7 +63,7 @@ def load_from(
     source: str | os.PathLike[str],
     state: State,
     *,
-    step: int | None = None,
+    step: int | str | None = None,
     part: str | None = None,
     fresh: str | Iterable[str] = (),
     rename: Mapping[str, str] | None = None,
@@ -77,7 +77,7 @@ def load_from(
     Args:
       source: what the other run's Checkpointer was given.
       state: each of its leaves must be in the checkpoint, with the same shape, or in `fresh`.
-      step: by default the latest.
+      step: a number or "best"; by default the latest that is finite.
       part: the dotted name of the part of the checkpoint that `state` stands for; by default all.
       fresh: the parts of `state` that stay as they are, by dotted name. `*` stands for any text.
       rename: for parts of `state`, the names that they have in the checkpoint, or in `part`.

@@ -18,7 +18,7 @@ from spmd.errors import PeerError
 from spmd.peers.group import Aside, Left
 from spmd.threads import join, started
 
-_LOOK_SECONDS = 0.25
+LOOK_SECONDS = 0.25
 # How long the script gets to come to a check, and raise another host's failure there.
 _FAILURE_SECONDS = 5.0
 
@@ -27,8 +27,14 @@ class Alarm:
     """`is_raised` tells whether this host raises it. Any thread may call that."""
 
     def __init__(
-        self, peers: Aside, topic: str, is_raised: Callable[[], bool], thread: str = "spmd-alarm"
+        self,
+        peers: Aside,
+        topic: str,
+        is_raised: Callable[[], bool],
+        thread: str = "spmd-alarm",
+        look_seconds: float = LOOK_SECONDS,
     ) -> None:
+        self._look_seconds = look_seconds
         self._peers, self._topic, self._is_raised = peers, topic, is_raised
         self._changed = threading.Condition()
         self._passed = 0
@@ -95,7 +101,7 @@ class Alarm:
         while True:
             with self._changed:
                 self._changed.wait_for(
-                    lambda: self._is_raised() or self._peers.is_cancelled, _LOOK_SECONDS
+                    lambda: self._is_raised() or self._peers.is_cancelled, self._look_seconds
                 )
             if self._peers.has_rung():
                 return

@@ -9,7 +9,7 @@ import torch
 
 from spmd.checkpoints.checkpointer import BaseCheckpointer, Rules
 from spmd.checkpoints.folder import checkpoint_directory
-from spmd.checkpoints.reading import DamageError
+from spmd.checkpoints.listing import choose_step, naming_damage
 from spmd.checkpoints.retention import Retention
 from spmd.loop.current import current_loop
 from spmd.torch import _state
@@ -65,28 +65,20 @@ class Checkpointer(BaseCheckpointer):
 def read_checkpoint(
     directory: str | os.PathLike[str] | None = None,
     *,
-    step: int | None = None,
+    step: int | str | None = None,
     part: str | None = None,
 ) -> Any:
     """A checkpoint as plain state dicts of whole CPU tensors. It needs no mesh and no other host.
 
     Args:
       directory: what the Checkpointer was given; by default the manifest's checkpointDir.
-      step: by default the latest.
+      step: a number or "best"; by default the latest that is finite.
       part: a key of the saved state, such as "model", to read that part alone.
     """
     folder = Folder(checkpoint_directory(directory))
-    steps = folder.steps()
-    step = max(steps, default=None) if step is None else step
-    if step is None or step not in steps:
-        held = f"only steps {steps}" if steps else "no checkpoint; name the Checkpointer's folder"
-        raise FileNotFoundError(f"{folder.path} holds {held}")
-    try:
+    step = choose_step(folder, step)
+    with naming_damage(folder, step):
         return _read(folder, step, part)
-    except DamageError as error:
-        raise DamageError(
-            f"{folder.place(step)} is damaged ({error}); pass step= one of the others in {steps}"
-        ) from None
 
 
 def _read(folder: Folder, step: int, part: str | None) -> Any:

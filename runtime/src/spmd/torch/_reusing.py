@@ -48,7 +48,7 @@ def load_from(
     source: str | os.PathLike[str],
     state: State,
     *,
-    step: int | None = None,
+    step: int | str | None = None,
     part: str | None = None,
     fresh: str | Iterable[str] = (),
     rename: Mapping[str, str] | None = None,
@@ -63,7 +63,7 @@ def load_from(
       source: what the other run's Checkpointer was given.
       state: a model, or a nest of them and more. Each of its leaves must be in the checkpoint, with
         the same shape, or in `fresh`. An optimizer counts as one leaf.
-      step: by default the latest.
+      step: a number or "best"; by default the latest that is finite.
       part: the dotted name of the part of the checkpoint that `state` stands for; by default all.
       fresh: the parts of `state` that stay as they are, by dotted name. `*` stands for any text.
       rename: for parts of `state`, the names that they have in the checkpoint, or in `part`.
