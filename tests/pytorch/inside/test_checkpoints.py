@@ -51,7 +51,7 @@ def train(mesh, folder, stop=4, **options):
 
 
 def steps_in(folder):
-    return Folder(str(folder)).steps()
+    return sorted(Folder(str(folder)).committed())
 
 
 def test_a_resumed_run_has_the_unbroken_runs_dropout_and_weights(mesh, tmp_path):

@@ -31,9 +31,6 @@ class Folder(StepFolder):
     def __init__(self, directory: str, retention: Retention | None = None) -> None:
         self.path, self._retention = _open(directory), retention or Retention()
 
-    def steps(self) -> list[int]:
-        return sorted(self.committed())
-
     def tensors(self, step: int) -> Any:
         return self.place(step) / _TENSORS
 
