@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from spmd.arguments import whole_number_or_none
-from spmd.checkpoints.checkpointer import BaseCheckpointer
+from spmd.checkpoints.checkpointer import BaseCheckpointer, Rules
 from spmd.checkpoints.folder import checkpoint_directory
-from spmd.checkpoints.reading import DamageError
+from spmd.checkpoints.listing import choose_step, naming_damage
+from spmd.checkpoints.retention import Retention
 from spmd.loop.current import current_loop
 from spmd.torch import _state
+from spmd.torch._finite import TorchSurveyor
 from spmd.torch._folder import Folder
 from spmd.torch._snapshots import TorchCutter
 from spmd.torch._start import joined
@@ -29,8 +30,13 @@ class Checkpointer(BaseCheckpointer):
 
     Args:
       directory: a folder or bucket that all hosts share; by default the manifest's checkpointDir.
-      every: steps between saves. With 100, they follow steps 99, 199 and so on.
-      keep: how many checkpoints to keep; None keeps all.
+      every: steps between saves. With 100, they follow steps 99, 199 and so on. None is never.
+      every_seconds: also save once this long has passed since the last save.
+      keep: how many of the latest finite checkpoints to keep; None keeps all.
+      keep_every: also save after this many steps each time, and never remove those checkpoints.
+      keep_best: how many checkpoints to keep for having the best `metric` that `save` was given.
+      best_mode: "min" if a lower metric is better, or "max".
+      check_finite: False lets a state with new inf or NaN count like any other.
       snapshot_every: steps between copies of the state to the hosts' memory, from which the job's
         next attempt resumes if they are newer than the last checkpoint; None takes none.
     """
@@ -39,42 +45,40 @@ class Checkpointer(BaseCheckpointer):
         self,
         directory: str | os.PathLike[str] | None = None,
         *,
-        every: int = 100,
+        every: int | None = 100,
+        every_seconds: float | None = None,
         keep: int | None = 3,
+        keep_every: int | None = None,
+        keep_best: int = 1,
+        best_mode: str = "min",
+        check_finite: bool = True,
         snapshot_every: int | None = None,
     ) -> None:
-        keep = whole_number_or_none("keep", keep, 1)
+        retention = Retention(keep, keep_every, keep_best, best_mode).checked()
         peers = joined().peers()
-        storage = DistributedStorage(checkpoint_directory(directory), keep)
+        storage = DistributedStorage(checkpoint_directory(directory), retention)
         snapshots = (snapshot_every, TorchCutter(storage))
-        super().__init__(storage, peers, current_loop(), every, None, *snapshots)
+        rules = Rules(every_seconds, retention, TorchSurveyor() if check_finite else None)
+        super().__init__(storage, peers, current_loop(), every, None, *snapshots, rules)
 
 
 def read_checkpoint(
     directory: str | os.PathLike[str] | None = None,
     *,
-    step: int | None = None,
+    step: int | str | None = None,
     part: str | None = None,
 ) -> Any:
     """A checkpoint as plain state dicts of whole CPU tensors. It needs no mesh and no other host.
 
     Args:
       directory: what the Checkpointer was given; by default the manifest's checkpointDir.
-      step: by default the latest.
+      step: a number or "best"; by default the latest that is finite.
       part: a key of the saved state, such as "model", to read that part alone.
     """
     folder = Folder(checkpoint_directory(directory))
-    steps = folder.steps()
-    step = max(steps, default=None) if step is None else step
-    if step is None or step not in steps:
-        held = f"only steps {steps}" if steps else "no checkpoint; name the Checkpointer's folder"
-        raise FileNotFoundError(f"{folder.path} holds {held}")
-    try:
+    step = choose_step(folder, step)
+    with naming_damage(folder, step):
         return _read(folder, step, part)
-    except DamageError as error:
-        raise DamageError(
-            f"{folder.place(step)} is damaged ({error}); pass step= one of the others in {steps}"
-        ) from None
 
 
 def _read(folder: Folder, step: int, part: str | None) -> Any:
