@@ -76,7 +76,7 @@ training, held_out = rows_of_tokens(options, tokenizer)
 model = sharded_model(options, make_mesh())
 arguments = TrainingArguments(
     tempfile.gettempdir(),  # Nothing is written there.
-    # Under SPMD, Trainer sees one device. So these are the global batch, and each host reads it all.
+    # Under SPMD, Trainer sees one device. So this is the global batch, and each host reads it all.
     per_device_train_batch_size=options.batch_size,
     per_device_eval_batch_size=options.batch_size,
     max_steps=options.steps,

@@ -10,3 +10,5 @@ spec:
     - {name: fsdp, size: -1}
   # On a cluster this must be a place that all hosts share, such as gs://BUCKET/lora-trainer.
   checkpointDir: .cache/checkpoints/lora-trainer
+  progress:
+    stepPattern: 'step (\d+) loss'  # A Loader would report the step by itself.

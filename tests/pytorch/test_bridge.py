@@ -1,6 +1,7 @@
 """The parts of the bridge that need no PyTorch: its devices, its build, and its verdicts."""
 
 import ctypes
+import json
 import os
 import shutil
 import subprocess
@@ -19,9 +20,9 @@ from spmd.bridge.verdicts import RUNS, Stand
 from spmd.bridge.whereabouts import BUSY, ENDED, WAITS, Whereabouts
 from spmdjob.api.shape import HostId
 from spmdjob.local.plan import host_setup, local_shape
-from tests.jobs import job
+from tests.jobs import job, manifest
 from tests.pytorch import hosts
-from tests.runtime.launcher import ROOT, free_port
+from tests.runtime.launcher import free_port
 from tests.tpu import devices_of
 
 pytestmark = pytest.mark.skipif(hosts.obstacle() is not None, reason=str(hosts.obstacle()))
@@ -93,11 +94,15 @@ def test_a_plugin_that_cannot_be_built_says_what_is_missing(tmp_path, environ, c
     assert not list(tmp_path.rglob("*.so"))
 
 
-def test_a_python_without_jax_is_told_the_extra_that_has_it():
-    code = "from spmd.bridge.start import require_jax; require_jax()"
-    command = [sys.executable, "-S", "-c", code]
-    ended = subprocess.run(command, cwd=ROOT / "runtime/src", capture_output=True, text=True)
-    assert "lacks. Install it with the extra `torch-local`" in ended.stderr
+def test_a_python_without_jax_fails_the_job_with_the_fix_and_no_restart(tmp_path):
+    code = "import sys; from spmd.bridge.start import require_jax; sys.path[:] = []; require_jax()"
+    wanted = manifest(command=[sys.executable, "-c", code])
+    (tmp_path / "job.yaml").write_text(json.dumps(wanted))
+    command = [sys.executable, "-m", "spmdjob", "run", "job.yaml", "--local", "--json"]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    (failure,) = json.loads(ended.stdout)["status"]["failures"]
+    assert (ended.returncode, failure["reason"]) == (1, "CannotRun")
+    assert "lacks. Install it with the extra `torch-local`" in failure["summary"]
 
 
 def test_the_line_that_is_named_is_the_innermost_of_the_user_s_own():

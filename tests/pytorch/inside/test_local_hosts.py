@@ -99,7 +99,8 @@ import threading, torch, torch_xla, torch_xla.distributed.spmd as xs, torch_xla.
 xr.initialize_cache("programs")
 rows = torch.arange(8.0).to("xla")
 xs.mark_sharding(rows, xs.HybridMesh(ici_mesh_shape=(8,), axis_names=("data",)), ("data",))
-print("step 0\\nstep 1 on", xr.process_count(), "hosts at", xr.get_master_ip(), "sum", rows.sum().item())
+print("step 0")
+print("step 1 on", xr.process_count(), "hosts at", xr.get_master_ip(), "sum", rows.sum().item())
 if xr.host_index() == 1: threading.Event().wait()
 rows.mean().item()
 """
@@ -113,4 +114,4 @@ def test_a_script_without_spmd_is_joined_too_and_its_stall_has_each_host_s_line(
     code, output = run(tmp_path, job)
     assert (code, output.count("step 1 on 2 hosts at 127.0.0.1 sum 28.0")) == (1, 2), output
     assert "stalled" in output
-    assert {"6", "7"} <= set(re.findall(r'train\.py(?::|", line )(\d+)', output)), output
+    assert {"7", "8"} <= set(re.findall(r'train\.py(?::|", line )(\d+)', output)), output

@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from spmd.bridge.setting import WITHOUT_IT
+from spmd.bridge.setting import WITHOUT_IT, Lacking
 
 _SOURCES = Path(__file__).with_name("plugin")
 _COMPILERS = ("c++", "g++", "clang++")
@@ -29,7 +29,7 @@ def built_plugin(environ: Mapping[str, str]) -> Path:
         plugin.parent.mkdir(parents=True, exist_ok=True)
         lock = plugin.with_suffix(".lock").open("a")
     except OSError as error:
-        raise RuntimeError(
+        raise Lacking(
             f"local hosts need to build a plugin for PyTorch/XLA in {plugin.parent}, and cannot "
             f"({error.strerror}); set XDG_CACHE_HOME to a folder that you can write to"
         ) from None
@@ -58,7 +58,7 @@ def _compiler(environ: Mapping[str, str]) -> list[str]:
         if found := shutil.which(command[0], path=environ.get("PATH")):
             return [found, *command[1:]]
     lack = f"CXX names {chosen[0]}, which was not found" if chosen else "PATH has none"
-    raise RuntimeError(
+    raise Lacking(
         f"PyTorch/XLA on several local hosts needs a C++ compiler, and {lack}. Install one "
         f"(`apt install g++`, `dnf install gcc-c++`) or name it in CXX, {WITHOUT_IT}"
     )
@@ -68,7 +68,7 @@ def _compile(compiler: list[str], target: Path) -> None:
     command = [*compiler, *_FLAGS, str(_SOURCES / "plugin.cc"), "-o", str(target)]
     ended = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if ended.returncode:
-        raise RuntimeError(
+        raise Lacking(
             f"{compiler[0]} could not build the plugin for PyTorch/XLA on several local hosts. "
             f"Name a C++17 compiler in CXX, {WITHOUT_IT}\n{ended.stderr[-2000:]}"
         )

@@ -14,6 +14,13 @@ WITHOUT_IT = "or put all the devices in one process with --one-process"
 _ANY_TPU = "v5e-4"
 
 
+class Lacking(RuntimeError):
+    """Something that the bridge needs is not on this machine."""
+
+    # The supervisor's hook looks for this, and the job then fails with no restart.
+    no_restart_can_help = True
+
+
 @dataclass(frozen=True)
 class Setting:
     # The manifest's TPU, if it has one. The sizes below may have been changed since.

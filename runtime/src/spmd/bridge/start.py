@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from spmd.bridge import building, whereabouts
-from spmd.bridge.setting import VARIABLE, WITHOUT_IT, Setting
+from spmd.bridge.setting import VARIABLE, WITHOUT_IT, Lacking, Setting
 
 # The sidecar takes this very copy of the runtime, and nothing else from the folder that holds it.
 _SIDECAR = """
@@ -68,7 +68,7 @@ def _open(torch_xla: Any) -> str:
 
 def require_jax() -> None:
     if importlib.util.find_spec("jax") is None:
-        raise RuntimeError(
+        raise Lacking(
             f"PyTorch/XLA on several local hosts computes with JAX, which {sys.executable} lacks. "
             f"Install it with the extra `torch-local` or `pip install jax`, {WITHOUT_IT}"
         )

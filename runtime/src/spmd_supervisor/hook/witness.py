@@ -123,23 +123,24 @@ class Witness:
 
             lines = traceback.format_exception(type(error), error, error.__traceback__)
             summary = f"{type(error).__name__}: {error}".removesuffix(": ")
-            self._tell(notes.RAISES, 1, summary, "".join(lines))
+            is_hopeless = getattr(error, "no_restart_can_help", None) is True
+            reason = "CannotRun" if is_hopeless else "Exception"
+            self._tell(notes.RAISES, reason, 1, summary, "".join(lines))
 
     def _tell_exit(self, code: object) -> None:
         if isinstance(code, int) and code % 256:
-            self._tell(notes.EXITS, code % 256, f"exit code {code % 256}", "")
+            self._tell(notes.EXITS, "ExitCode", code % 256, f"exit code {code % 256}", "")
         elif not isinstance(code, int) and code is not None:
-            self._tell(notes.EXITS, 1, f"exit code 1: {code}", "")
+            self._tell(notes.EXITS, "ExitCode", 1, f"exit code 1: {code}", "")
         self._record(notes.ENDS)
 
-    def _tell(self, event: str, exit_code: int, summary: str, detail: str) -> None:
+    def _tell(self, event: str, reason: str, exit_code: int, summary: str, detail: str) -> None:
         if os.getpid() != self._pid or self._told:
             return
         import json
 
         self._told = True
         uncaught.flush_output()
-        reason = "Exception" if event == notes.RAISES else "ExitCode"
         note = json.dumps([reason, time.time(), exit_code, summary[:1000], detail[-16000:]])
         if self._joined or self._is_the_command:
             # A launcher's own exception says only that its trainer failed.
