@@ -3,7 +3,8 @@ kind: SPMDJob
 metadata:
   name: fsdp
 spec:
-  accelerator: v5e-16  # 4 hosts with 4 chips each
+  accelerator: v5e-8
+  devicesPerHost: 4  # So it has two hosts.
   image: localhost/spmdjob-torch-xla:dev
   command: [python, examples/fsdp/train.py]
   mesh:

@@ -1,7 +1,7 @@
 """Fine-tune a Hugging Face model with LoRA under FSDPv2, in a loop of our own.
 
     make env-torch && source .venv-torch/bin/activate
-    spmdjob run examples/lora/job.yaml --local --hosts 2
+    spmdjob run examples/lora/job.yaml --local
 
 Stop it and start it again: it goes on from its last checkpoint, with the same losses.
 """

@@ -1,7 +1,7 @@
 """The same fine-tuning with Hugging Face's Trainer. docs/huggingface.md explains each difference.
 
 make env-torch && source .venv-torch/bin/activate
-spmdjob run examples/lora/with_trainer.yaml --local --hosts 2
+spmdjob run examples/lora/with_trainer.yaml --local
 """
 
 import dataclasses

@@ -29,6 +29,9 @@ main(*map(int, sys.argv[2:]))
 # The script's settings for its own JAX, and what would turn the supervisor's hook on.
 _NOT_FOR_THE_SIDECAR = ("JAX_", "TPU_", "MEGASCALE_", "SPMD_NOTES_DIR")
 
+# Every device's temporaries are in this one machine, and this order of work takes a third off them.
+_LEAST_MEMORY = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
+
 
 @functools.cache
 def offer(torch_xla: Any) -> None:
@@ -97,10 +100,13 @@ def _start_sidecar() -> None:
     log, path = tempfile.mkstemp(prefix="spmdjob-")
     os.unlink(path)
     home = Path(__file__).parents[2]
+    env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_FOR_THE_SIDECAR)}
+    env.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))  # As the plugin does, for its reason.
+    env["XLA_FLAGS"] = f"{_LEAST_MEMORY} {env.get('XLA_FLAGS', '')}"
     with served, asking:
         sidecar = subprocess.Popen(
             [sys.executable, "-P", "-c", _SIDECAR, *map(str, [home, os.getpid(), *theirs])],
-            env={k: v for k, v in os.environ.items() if not k.startswith(_NOT_FOR_THE_SIDECAR)},
+            env=env,
             stdin=subprocess.DEVNULL,
             # For its warnings.
             stdout=2,

@@ -1,4 +1,6 @@
 // A PJRT plugin that keeps buffers in this process and has the sidecar run programs on them.
+#include <malloc.h>
+
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -126,6 +128,8 @@ Error* Open(Opening& call) {
   if (!given || sscanf(given, "%d %d", &socket, &log) != 2) {
     return new Error{kInvalid, "only spmd.bridge can start this plugin"};
   }
+  // Large buffers come and go on many threads, each of which would keep what it has freed.
+  mallopt(M_MMAP_THRESHOLD, 1 << 20);
   call.client = client = new Client{Channel(socket), log};
   if (Error* error = Reply()) return error;
   client->process = client->sidecar.Take();
