@@ -78,7 +78,8 @@ class StreamClaims(Resuming):
         parts = [train(lambda _: Counting(), n, prefetch=prefetch) for n in (1, 9, 3, None, None)]
         assert [len(part) for part in parts] == [1, 9, 3, 7, 0]
         assert joined(parts) == ALL
-        assert warnings() == []
+        [warning] = warnings()
+        assert "the feed from step 20 has no batch, since its stream was at its end" in warning
 
     def test_a_resume_reads_one_old_batch_however_many_there_were(self, train):
         train(lambda _: Counting(), 18)
@@ -88,7 +89,15 @@ class StreamClaims(Resuming):
 
     def test_a_stream_with_random_augmentation_is_known_by_its_other_columns(self, train, warnings):
         assert joined(train(lambda _: Counting(noise=True), n) for n in (9, 1, None)) == ALL
-        assert warnings() == []
+        assert all("only some columns are as they were" in warning for warning in warnings())
+
+    def test_a_stream_whose_position_lags_is_read_again(self, train, warnings):
+        class Lagging(Counting):
+            def state_dict(self):
+                return {"given": max(self.given - 1, 0)}
+
+        assert train(lambda _: Lagging(), 5) + train(lambda _: Lagging()) == ALL
+        assert "reads the first 5 batches of its Lagging again" in warnings()[0]
 
     def test_a_script_that_makes_a_later_stream_is_not_moved_twice(self, train, warnings):
         assert joined(train(lambda start: Counting(4 * start), n) for n in (3, 4, None)) == ALL

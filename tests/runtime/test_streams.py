@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import weakref
 
 import datasets
 import grain
@@ -28,6 +29,10 @@ def rows():
 
 def in_order(dataset):
     return dataset.to_iter_dataset(grain.ReadOptions(num_threads=0))
+
+
+def with_noise(row, random):
+    return row | {"noise": random.normal(size=8)}
 
 
 def grain_loader():
@@ -65,18 +70,28 @@ class TestLibraries(Resuming):
         assert joined(parts) == [np.array(batch["id"]).tolist() for batch in EXACT[name]()]
         assert warnings() == []
 
-    def test_a_shuffle_buffer_loses_no_example(self, train, warnings):
+    @pytest.mark.parametrize("share", [1, 0.1])
+    def test_a_shuffle_buffer_loses_no_example(self, share, train, warnings):
         def shuffled(_=0):
-            return hugging_face().shuffle(seed=1, buffer_size=16).batch(4)
+            parts = [hugging_face().shuffle(seed=1, buffer_size=16), hugging_face()]
+            return datasets.interleave_datasets(parts, [share, 1 - share], seed=2).batch(4)
 
         assert train(shuffled, 7) + train(shuffled) == [batch["id"] for batch in shuffled()]
-        assert "reads the first 7 batches of its IterableDataset again" in warnings()[0]
+        at_the_first_save, at_the_resume = warnings()
+        assert "leaves out the examples in its shuffle buffer" in at_the_first_save
+        assert "reads the first 7 batches of its IterableDataset again" in at_the_resume
+
+    def test_a_stream_that_has_grown_is_not_moved_and_both_lengths_are_named(self, train, warnings):
+        train(lambda _: rows()[:40].batch(4), 3)
+        assert train(lambda _: rows().batch(4)) == ALL
+        assert "its length was 10 and is now 20" in warnings()[0]
 
     @pytest.mark.parametrize(
         "later",
         [
             lambda start: rows()[4 * start :].batch(4),
             lambda start: in_order(rows()[4 * start :]).batch(4),
+            lambda start: in_order(rows()[4 * start :]).random_map(with_noise, seed=0).batch(4),
             lambda start: hugging_face().skip(4 * start).batch(4),
         ],
     )
@@ -136,6 +151,39 @@ def test_after_a_stop_at_an_epoch_s_last_batch_the_next_epoch_is_whole(mesh, tmp
             yield from (ids(data) for _, data, _ in feed(Counting(), mesh, start_step=start))
 
     assert attempt(tmp_path, loop) + attempt(tmp_path, loop) == ALL
+
+
+def test_a_script_that_saves_between_epochs_gets_the_whole_next_one(mesh, tmp_path):
+    def loop(checkpoints, start):
+        yield from (ids(data) for _, data, _ in feed(Counting(), mesh, start_step=start))
+        checkpoints.save(start + 19, 0)
+
+    assert attempt(tmp_path, loop) + attempt(tmp_path, loop) == ALL + ALL
+
+
+@pytest.mark.parametrize("numbered_by", [1, 2], ids=["steps", "batches"])
+@pytest.mark.parametrize("moves_it", [False, True])
+def test_a_script_that_takes_two_batches_a_step_goes_on_after_both(
+    numbered_by, moves_it, mesh, tmp_path
+):
+    def loop(checkpoints, start):
+        stream = Counting()
+        stream.given = 2 * start * moves_it
+        fed = feed(stream, mesh, start_step=numbered_by * start)
+        for step in range(start, 2 * start + 1):
+            yield from (ids(next(fed).data) for _ in range(2))
+            checkpoints.save(step, 0)
+
+    assert joined(attempt(tmp_path, loop) for _ in range(3)) == ALL[:14]
+
+
+def test_a_stream_and_its_workers_do_not_outlive_a_loop_that_is_left(mesh):
+    stream = Counting()
+    fed, alive = feed(stream, mesh), weakref.ref(stream)
+    del stream
+    next(fed)
+    fed.close()
+    assert alive() is None
 
 
 def test_a_script_that_forgets_start_step_is_told(mesh, tmp_path, caplog):

@@ -1,7 +1,7 @@
 """Where each data shard's stream stood at a step. It is stored with the order of the data.
 
-The stored form is `{"step": step, "shards": {index: bookmark}}`, under `POSITION` in a feed's
-order. What a bookmark holds is the business of `spmd.rows.resuming`.
+The stored form is `{"step": ..., "fed": ..., "shards": {index: bookmark}}`, under `POSITION` in a
+feed's order. What a bookmark holds is the business of `spmd.rows.bookmarks`.
 """
 
 from __future__ import annotations
@@ -22,17 +22,22 @@ _STEPS_KEPT = 64
 
 
 class OwnPosition(NamedTuple):
-    step: int
+    fed: int  # The feed's own number for the batch.
     shard: int
     bookmark: Any
     hosts: int  # How many take part in the feed.
+    step: int = -1  # The script's number for the step that it has saved.
 
 
 class Trail:
-    """This host's positions at the steps that a feed has last handed over."""
+    """This host's positions at the batches that a feed has last handed over."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: int) -> None:
         self._positions: deque[OwnPosition] = deque(maxlen=_STEPS_KEPT)
+        self._start = start
+        # The last step that was saved, the batch that had been handed over by then, and the choice.
+        self._last: tuple[int, int, OwnPosition | None] | None = None
+        self.has_run_out = False
         # To be logged if the feed turns out to be for training.
         self.warning = ""
 
@@ -40,8 +45,29 @@ class Trail:
         self._positions.append(position)
 
     def beside(self, order: DataOrder, step: int) -> DataOrder:
-        own = next((each for each in reversed(self._positions) if each.step == step), None)
-        return order if own is None else {**order, POSITION: own}
+        if not self._positions:
+            return order
+        if self._last is None or self._last[0] != step:
+            self._last = step, self._positions[-1].fed, self._trained_at(step)
+        own = self._last[2]
+        return order if own is None else {**order, POSITION: own._replace(step=step)}
+
+    def _trained_at(self, step: int) -> OwnPosition | None:
+        latest = self._positions[-1]
+        if self.has_run_out and self._last is None:
+            return None  # The script saves between its epochs, and will resume with the next.
+        named = (each for each in self._positions if each.fed == step)
+        return next(named, latest) if self._looks_ahead(step, latest.fed) else latest
+
+    def _looks_ahead(self, step: int, fed: int) -> bool:
+        """Such a script stays the same number of batches ahead of the step that it saves.
+
+        One that takes several batches for each step gains on it, and has trained on them all.
+        """
+        if self._last is not None:
+            return fed - self._last[1] <= step - self._last[0]
+        batches, steps = fed + 1 - self._start, step + 1 - self._start
+        return steps > 0 and batches % steps != 0
 
 
 def with_all_positions(order: DataOrder | None, peers: Peers) -> DataOrder | None:
@@ -56,7 +82,8 @@ def _with_all(order: DataOrder, peers: Peers) -> DataOrder:
     if own.hosts != len(peers.members):  # The others do not know of this feed, and will not ask.
         return {name: value for name, value in order.items() if name != POSITION}
     texts = everyones(peers, "the streams' positions", json.dumps([str(own.shard), own.bookmark]))
-    return {**order, POSITION: {"step": own.step, "shards": dict(map(json.loads, texts))}}
+    shards = dict(map(json.loads, texts))
+    return {**order, POSITION: {"step": own.step, "fed": own.fed, "shards": shards}}
 
 
 class Stored:
@@ -65,26 +92,27 @@ class Stored:
     def __init__(self, order: DataOrder | None, start: int) -> None:
         found = (part.get(POSITION) for part in parts(order or {}))
         self.start = start
-        self._free: list[dict[str, Any] | None] = [
-            position["shards"] for position in found if position and position["step"] == start - 1
-        ]
-        self.is_unused = bool(self._free)
+        self._positions = [each for each in found if each and each["step"] == start - 1]
+        self._taken: set[int] = set()
+        self.is_unused = bool(self._positions)
 
     @contextmanager
-    def taken(self) -> Iterator[dict[str, Any] | None]:
-        """Each shard's bookmark, for as long as a feed runs.
+    def taken(self, start_step: int) -> Iterator[dict[str, Any] | None]:
+        """Each shard's bookmark, for as long as a feed runs that goes on from the saved step.
 
         One that is left early, such as after a look at one batch, gives them back. One that ends
         does not, since the next epoch's feed may start at the same step.
         """
-        self.is_unused = False
-        place = next((i for i, shards in enumerate(self._free) if shards), None)
-        if place is None:
+        for place, position in enumerate(self._positions):
+            if place not in self._taken and start_step in (self.start, position["fed"] + 1):
+                break
+        else:
             yield None
             return
-        shards, self._free[place] = self._free[place], None
+        self.is_unused = False
+        self._taken.add(place)
         try:
-            yield shards
+            yield position["shards"]
         except BaseException:
-            self._free[place] = shards
+            self._taken.remove(place)
             raise

@@ -56,17 +56,13 @@ class TrainingLoop:
         self._owes_a_stop = False
         # The step that a restored state goes on with, until it has been trained.
         self.resumes_at = 0
-        self._stored: Stored | None = None
+        self.stored = Stored(None, 0)
         self._warned: set[str] = set()
 
     @property
     def latest_pass(self) -> Pass | None:
         """The one that the last batch came from."""
         return self._passes.latest
-
-    def stored_positions(self, start_step: int) -> Stored | None:
-        """None unless the run has resumed, and at this step."""
-        return self._stored if self._stored and self._stored.start == start_step else None
 
     def announce(self, order: DataOrder, start_step: int) -> None:
         """Data in this order is about to be fed, from this step on."""
@@ -93,10 +89,10 @@ class TrainingLoop:
         """Returns the order of the data that this step came from, if it came through here."""
         self.resumes_at = 0
         self._passes.was_trained(step)
-        if self._stored and self._stored.is_unused:
+        if self.stored.is_unused:
             self._warn_once(
                 "the checkpoint holds the position of a stream, which no feed() has taken up; pass "
-                f"it the step from restore(), {self._stored.start}, as start_step"
+                f"it the step from restore(), {self.stored.start}, as start_step"
             )
         orders = []
         for source in self._passes.sources_of(step):
@@ -110,7 +106,7 @@ class TrainingLoop:
         self._reporter.resume(origin, step, why)
         # A second Checkpointer, which has seen no data, must not take the positions away.
         if order is not None:
-            self._stored = Stored(order, step)
+            self.stored = Stored(order, step)
         self.resumes_at = step
 
     def add_saver(

@@ -25,6 +25,9 @@ class Bookmark(NamedTuple):
     telling: Sequence[int]  # The arrays that have differed in every batch.
     length: int | None
 
+    def is_all_of_last(self, batch: LocalBatch) -> bool:
+        return _sums(batch) == list(self.sums)
+
     def is_last(self, batch: LocalBatch | None) -> bool:
         return self._recognises(self.sums, batch)
 
@@ -59,6 +62,8 @@ class Marker:
             leaf
             for leaf, array in enumerate(batch.arrays)
             if count > 1 and leaf not in self._repeating and count * array.size >= _TELLING_VALUES
+            # With no length to show that a script has cut its stream, seeded noise would mislead.
+            if self._length is not None or array.dtype.kind in "iu"
         ]
         first = self.last.first_sums if self.last else sums
         self.last = Bookmark(count, before, sums, first, telling, self._length)

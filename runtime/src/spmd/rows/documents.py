@@ -24,9 +24,11 @@ class Documents(Protocol):
 def documents_in(source: Any) -> Documents:
     # A Hugging Face Dataset. One with a transform of its own has to be asked for each document.
     if isinstance(form := getattr(source, "format", None), dict) and form["type"] != "custom":
-        return _Table(source.with_format("arrow", columns=form["columns"])[:])
+        # A shuffle or a split only lists rows. Asking for those would make a table of each.
+        chosen = None if source._indices is None else source._indices.column(0).to_numpy()
+        return _Table(source.data.table.select(form["columns"]), chosen)
     if hasattr(source, "itercolumns"):
-        return _Table(source)
+        return _Table(source, None)
     is_indexed = hasattr(source, "__len__") and hasattr(source, "__getitem__")
     if not is_indexed or isinstance(source, Mapping):
         raise TypeError(
@@ -57,28 +59,27 @@ class _Indexed:
 class _Table:
     """Arrow holds each list's offsets, so no token is read to learn the lengths."""
 
-    def __init__(self, table: Any) -> None:
-        self._rows = int(table.num_rows)
+    def __init__(self, table: Any, chosen: NDArray[Any] | None) -> None:
+        self._rows = range(table.num_rows) if chosen is None else chosen
         self._columns = dict(zip(table.column_names, table.itercolumns()))
         for name, column in self._columns.items():
             if not all(hasattr(chunk, "value_lengths") for chunk in column.chunks):
                 raise _not_tokens(name, "each document", column.type)
-            if column.null_count:
-                first = int(np.argmax(column.is_null().to_numpy()))
-                raise _not_tokens(name, f"document {first}", "null")
+            if column.null_count and (nulls := self._of_rows(column.is_null().to_numpy())).any():
+                raise _not_tokens(name, f"document {np.argmax(nulls)}", "null")
 
     def __len__(self) -> int:
-        return self._rows
+        return len(self._rows)
 
     def read(self, index: int) -> Document:
         return {
-            name: column[index].values.to_numpy(zero_copy_only=False)
+            name: column[int(self._rows[index])].values.to_numpy(zero_copy_only=False)
             for name, column in self._columns.items()
         }
 
     def lengths(self) -> NDArray[np.int64]:
         first, *others = (
-            np.concatenate([chunk.value_lengths().to_numpy() for chunk in column.chunks])
+            self._of_rows(np.concatenate([c.value_lengths().fill_null(0) for c in column.chunks]))
             for column in self._columns.values()
         )
         for other in others:
@@ -86,6 +87,9 @@ class _Table:
                 index = int(np.argmax(differs))
                 length_of(self.read(index), index)
         return np.asarray(first, np.int64)
+
+    def _of_rows(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values if isinstance(self._rows, range) else values[self._rows]
 
 
 def length_of(document: Document, index: int) -> int:

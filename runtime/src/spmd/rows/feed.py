@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,10 @@ _log = logging.getLogger("spmd")
 
 # The most that the default depth grows to, in batches and in a host's bytes.
 _DEEPEST, _DEEPEST_BYTES = 64, 8 * 1024 * 1024
+_AT_ITS_END = (
+    "the feed from step %d has no batch, since its stream was at its end when it was saved. If it "
+    "is meant as the next epoch, resume with the epoch of the saved step, or shuffle each anew"
+)
 
 
 class _Default(int):
@@ -76,16 +80,17 @@ def feed_batches(
     to_batch = partial(from_batch, on_host=names_of(on_host), copy=True)
     reading = Reading(Stream(local_batches), to_batch, backend.peers.host)
     shares = Shares(backend.mesh, batch_axes, backend.peers.process)
-    feed = _Feed(reading, backend, shares, specs, batch_size)
+    feed = _Feed(Trail(start), backend, shares, specs, batch_size)
     # Each shard's stream is its own, so a position in them means nothing with another count.
     order = {"data shards": feed.shards, **({WEIGHTS: weights} if weights else {}), **own}
     loop.announce(order, start)
     depth = whole_number("prefetch", prefetch, 0)
 
     def steps() -> Generator[Step, None, None]:
-        stored = loop.stored_positions(start)
-        with stored.taken() if stored else nullcontext() as bookmarks:
-            fed = feed.steps(bookmarks, start, depth, may_deepen=isinstance(prefetch, _Default))
+        with loop.stored.taken(start) as bookmarks:
+            fed = feed.steps(
+                reading, bookmarks, start, depth, may_deepen=isinstance(prefetch, _Default)
+            )
             with closing(fed):
                 yield from (step for step in fed if step.step not in skipped)
 
@@ -93,43 +98,53 @@ def feed_batches(
 
 
 class _Feed:
+    """The loop keeps it after its pass, so it must not hold the stream, which may have workers."""
+
     def __init__(
         self,
-        reading: Reading,
+        trail: Trail,
         backend: Backend,
         shares: Shares,
         specs: Specs,
         batch_size: int | None,
     ) -> None:
-        self._reading, self._backend, self._shares, self._specs = reading, backend, shares, specs
+        self._backend, self._shares, self._specs = backend, shares, specs
         self._peers = backend.peers.branch()
         self._shard, self.shards, self._blocks = shares.data_shard()
         self._block_size = 0 if batch_size is None else shares.block_size(batch_size)
-        self.trail = Trail()
+        self.trail = trail
 
     def steps(
-        self, bookmarks: dict[str, Any] | None, start: int, depth: int, *, may_deepen: bool
+        self,
+        reading: Reading,
+        bookmarks: dict[str, Any] | None,
+        start: int,
+        depth: int,
+        *,
+        may_deepen: bool,
     ) -> Generator[Step, None, None]:
-        batches = self._read(self._own(bookmarks), start)
+        batches = self._read(reading.batches(self._own(bookmarks)), start)
         first, error = _try_next(batches)
         post = {
             "form": checks.form_post(first),
             "rows": first.rows if first else 0,
-            "has a position": self._reading.bookmark is not None,
-            "warning": self._reading.warning,
+            "has a position": reading.bookmark is not None,
+            "warning": reading.warning,
         }
         form, largest, has_positions, warning = self._peers.settle(
             "a feed's first batch", post, _judge_first, error
         )
         if form is None:
+            if bookmarks and self._peers.leads:
+                _log.warning(_AT_ITS_END, start)
             return
         self.trail.warning = warning if self._peers.leads else ""
-        bookmark = self._reading.bookmark
+        bookmark = reading.bookmark
         size = self._block_size = self._block_size or self._block_size_for(largest, batches)
         form = checks.form_to_use(first, form)
         placer = Placer(self._backend, self._shares, self._blocks, size, form, self._specs)
         later = itertools.chain(batches, itertools.repeat(None))
-        marked = ((batch, self._reading.bookmark) for batch in later)
+        marked = ((batch, reading.bookmark) for batch in later)
         endless = itertools.chain(iter([(first, bookmark)]), marked)
         del first
         placed = (
@@ -144,6 +159,7 @@ class _Feed:
                         OwnPosition(step, self._shard, bookmark, len(self._peers.members))
                     )
                 yield Step(step, data, placer.mask(rows))
+        self.trail.has_run_out = True
 
     def row_map(self) -> RowMap:
         """A stream's only order is its own, so the rows of one data shard follow another's."""
@@ -182,9 +198,9 @@ class _Feed:
                     return
                 yield value
 
-    def _read(self, saved: Bookmark | None, step: int) -> Iterator[LocalBatch]:
+    def _read(self, batches: Iterator[LocalBatch], step: int) -> Iterator[LocalBatch]:
         try:
-            for batch in self._reading.batches(saved):
+            for batch in batches:
                 yield batch
                 step += 1
         except Exception as error:

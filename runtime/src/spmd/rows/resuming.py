@@ -1,9 +1,9 @@
 """Reading a stream with a bookmark at each batch, and taking it up again from one.
 
 A saved position is not taken on trust. A script may have moved its own stream, by making one that
-starts later, where the position would skip the same batches twice. And some positions are lossy,
-such as that of Hugging Face's shuffle buffer. So a bookmark holds the position *before* the last
-trained batch, and the stream must give that batch again.
+starts later, where the position would skip the same batches twice. And some positions are lossy.
+So a bookmark holds the position *before* the last trained batch, and the stream must give that
+batch again.
 """
 
 from __future__ import annotations
@@ -40,6 +40,11 @@ class Reading:
     def batches(self, saved: Bookmark | None) -> Iterator[LocalBatch]:
         if self._stream.offers_position:
             self._marker = Marker(self._stream.length)
+            if self._stream.has_shuffle_buffer:
+                self._do_without(
+                    "leaves out the examples in its shuffle buffer",
+                    "For a long run, shuffle the files beforehand, or use a Loader",
+                )
         if saved is not None and self._marker is not None:
             yield from self._resume(saved)
         while (batch := self._next()) is not None:
@@ -47,40 +52,48 @@ class Reading:
 
     def _resume(self, saved: Bookmark) -> list[LocalBatch]:
         """Returns any batch that was read to no purpose, and is still to be trained on."""
-        read = []
-        if saved.length == self._stream.length:
-            if saved.before is not None and self._moved_past(saved, saved.before):
-                self._marker = Marker(saved.length, saved)
-                return []
-            first = self._next()
-            if saved.is_first(first):
-                self._read_again(saved, first)
-                return []
-            read = [] if first is None else [first]
+        if saved.length != (length := self._stream.length):
+            self._leave(f"its length was {saved.length} and is now {length}", "keep its length")
+            return []
+        if saved.before is not None and self._moved_past(saved, saved.before):
+            self._marker = Marker(saved.length, saved)
+            return []
+        first = self._next()
+        if saved.is_first(first):
+            self._read_again(saved, first)
+            return []
+        self._leave("it gives other batches than before the restart", "seed what is random in it")
+        return [] if first is None else [first]
+
+    def _leave(self, why: str, fix: str) -> None:
         _log.warning(
-            "%s takes its %s as the script gave it, since it does not give the batches that it "
-            "gave before the restart. That is right if the script moves it. If not, it now starts "
-            "over: seed whatever is random in it",
-            *(self._host, self._stream.name),
+            "%s takes its %s as the script gave it, since %s. That is right if the script moves "
+            "it, or has begun another epoch. If not, it now starts over: %s",
+            *(self._host, self._stream.name, why, fix),
         )
-        return read
 
     def _moved_past(self, saved: Bookmark, before: str) -> bool:
         """If False, the stream is where the script left it."""
-        given = copy.deepcopy(self._stream.position_as_given())
+        given, batch = copy.deepcopy(self._stream.position_as_given()), None
         with suppress(Exception):  # The position may be that of another kind of stream.
             self._stream.move_to(from_text(before))
-            if saved.is_last(self._read()):
-                return True
-        self._stream.move_to(given)
-        return False
+            batch = self._read()
+        if batch is None or not saved.is_last(batch):
+            self._stream.move_to(given)
+            return False
+        if saved.length is None and not saved.is_all_of_last(batch):
+            _log.warning(
+                "%s has moved its %s to the saved position, where only some columns are as they "
+                "were. That is right if the others are random",
+                *(self._host, self._stream.name),
+            )
+        return True
 
     def _read_again(self, saved: Bookmark, batch: LocalBatch | None) -> None:
         if saved.batches > 1:
             _log.warning(
                 "%s reads the first %d batches of its %s again, since no saved position leads back "
-                "to the last of them. A shuffle buffer has that effect; shuffle files or indices "
-                "to resume at once",
+                "to the last of them",
                 *(self._host, saved.batches, self._stream.name),
             )
         for _ in range(saved.batches - 1):
@@ -118,10 +131,15 @@ class Reading:
             try:
                 return to_text(self._stream.position())
             except Exception as error:
-                self._can_store = False
-                self.warning = (
-                    f"the position of the {self._stream.name} that feed() was given cannot be "
-                    f"saved ({type(error).__name__}: {error}), so a restart reads it again from "
-                    "its start up to the saved step. Make its state plain values and arrays"
+                self._do_without(
+                    f"cannot be saved ({type(error).__name__}: {error})",
+                    "Make its state plain values and arrays",
                 )
         return None
+
+    def _do_without(self, fault: str, fix: str) -> None:
+        self._can_store = False
+        self.warning = (
+            f"the position of the {self._stream.name} that feed() was given {fault}, so a restart "
+            f"reads it again from its start up to the saved step, which takes ever longer. {fix}"
+        )

@@ -14,6 +14,8 @@ _PROTOCOLS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
 # Hugging Face keeps a loaded state here. Its `state_dict` does not show it, and every later pass
 # would start from it too.
 _LOADED = "_starting_state_dict"
+# Grain gives an endless dataset the largest length, which batching then divides.
+_ENDLESS = 2**40
 
 
 class Stream:
@@ -34,8 +36,15 @@ class Stream:
     @property
     def length(self) -> int | None:
         with suppress(Exception):  # Loaders define `__len__` whether or not they can answer.
-            return len(self._source)  # type: ignore[arg-type]
+            if (length := len(self._source)) < _ENDLESS:  # type: ignore[arg-type]
+                return length
         return None
+
+    @property
+    def has_shuffle_buffer(self) -> bool:
+        """Hugging Face's. In a mixture, the batch that is checked may have no row from it."""
+        dataset = getattr(self._source, "dataset", self._source)
+        return _has_buffer(getattr(dataset, "_ex_iterable", None))
 
     def position(self) -> Any:
         """Where the next batch comes from. It may be the stream's own, live object."""
@@ -74,6 +83,13 @@ class Stream:
         methods = self._methods()
         assert methods is not None
         return methods
+
+
+def _has_buffer(stage: Any) -> bool:
+    if stage is None:
+        return False
+    inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    return getattr(stage, "buffer_size", 1) > 1 or any(map(_has_buffer, inner))
 
 
 def _methods(holder: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
