@@ -96,6 +96,7 @@ trainer.remove_callback(PrinterCallback)  # Every host takes itself for the firs
 
 with Checkpointer(every=options.save_every) as checkpoints:
     trainer.train_with(checkpoints)
+# Exact only for whole batches: on XLA, Trainer gives a short last one the weight of a full one.
 say(f"held-out loss {trainer.evaluate()['eval_loss']:.4f}")
 
 if options.export:

@@ -7,14 +7,16 @@ late, does anyone ask a script where it is.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from spmd.bridge import verdicts
 from spmd.bridge.verdicts import RUNS, Stand
 from spmd.bridge.whereabouts import BUSY, ENDED, Whereabouts
+from spmd.errors import PeerError
 
 LOOK_SECONDS = 1.0
 # A host that is merely slow to leave a meeting has left it by then.
@@ -24,6 +26,15 @@ _LINGER_SECONDS = 30
 
 class Diverged(Exception):
     pass
+
+
+@contextlib.contextmanager
+def _reaching_the_store() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # The supervisor knows a failure that only follows another host's by the last words.
+        raise PeerError("the first host has ended (remote process exited)") from error
 
 
 class Lockstep:
@@ -36,6 +47,7 @@ class Lockstep:
         self._verdict: str | None = None
         self._has_warned = False
 
+    @_reaching_the_store()
     def agree(self, program: str, copies: dict[str, int]) -> None:
         """Returns once all hosts have come with this program. Raises Diverged if they never can."""
         self._withdraw()
@@ -49,6 +61,7 @@ class Lockstep:
             self._store.key_value_delete(f"{kind}/{self._turn - 1}/{self._host}")
         self._turn += 1
 
+    @_reaching_the_store()
     def idle(self) -> None:
         """The script has asked for nothing for a while. Others may be waiting for it."""
         if not self._read(f"turn/{self._turn}"):
@@ -61,6 +74,7 @@ class Lockstep:
             if now.state == ENDED or len(self._seen) >= _LOOKS_UNTIL_STUCK:
                 self._put(f"stand/{self._turn}", Stand(*now))
 
+    @_reaching_the_store()
     def leave(self) -> None:
         """The store ends with the first host's sidecar, so that one waits for the others."""
         if self._verdict is None:

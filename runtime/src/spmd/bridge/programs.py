@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax._src import distributed
-from jax._src.lib import xla_client
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxlib import _jax
+from jaxlib import _jax, xla_client
 from numpy.typing import NDArray
 
 from spmd.bridge.protobuf import with_config
@@ -70,7 +69,8 @@ class Programs:
         self._devices = [next(unused[device.process_index]) for device in setting.devices()]
         self.local = [d for d in self._devices if d.process_index == jax.process_index()]
         # An untruth that nothing checks: these arrays only carry each device's own buffer.
-        self._carrier = NamedSharding(Mesh(self._devices, ("all",)), PartitionSpec())
+        whole = PartitionSpec()  # type: ignore[no-untyped-call]
+        self._carrier = NamedSharding(Mesh(self._devices, ("all",)), whole)
         self._compile = functools.lru_cache(_REMEMBERED)(self._compile_anew)
         self._numbers = itertools.count()
         self.held: dict[int, Program] = {}

@@ -19,6 +19,7 @@ from spmd.bridge.channel import Channel, Value
 from spmd.bridge.lockstep import LOOK_SECONDS, Diverged, Lockstep
 from spmd.bridge.programs import Programs, checksums, join
 from spmd.bridge.setting import Setting
+from spmd.errors import PeerError
 
 _COMPILE = 0
 _FOLLOW_SECONDS = 0.1
@@ -45,10 +46,12 @@ def main(script: int, requests: int, asking: int) -> NoReturn:
         channel.send([b"", setting.rank_of(setting.process), *_description(setting)])
         while True:
             while lockstep and not channel.has_a_request(LOOK_SECONDS):
-                lockstep.idle()
+                with contextlib.suppress(PeerError):  # The script may need no more programs.
+                    lockstep.idle()
             channel.send(_outcome(_take_request(channel, programs, lockstep)))
     if lockstep:
-        lockstep.leave()
+        with contextlib.suppress(PeerError):
+            lockstep.leave()
     os._exit(0)  # JAX's exit handler would wait for the other hosts.
 
 
@@ -109,7 +112,7 @@ def _compile(programs: Programs, code: bytes, options: bytes) -> list[Value]:
 def _outcome(work: Work) -> Iterable[Value]:
     try:
         return itertools.chain([b""], work())
-    except Diverged as error:
+    except (Diverged, PeerError) as error:
         return [str(error).encode()]
     except Exception as error:
         return [f"{type(error).__name__}: {error}".encode()]
