@@ -151,7 +151,7 @@ class KeepingClaims:
 
     def test_what_a_state_held_from_the_start_stays_in_order_after_a_restart(self, attempts):
         def state(best, note):
-            return {"best": self.array(best, "float32"), "log": np.full(2, NAN), "note": note}
+            return {"best": self.array([best, 0], "float32"), "log": np.full(2, NAN), "note": note}
 
         for best, note in [(1, 0.0), (INF, NAN), (NAN, 0.0)]:
             with attempts.open(snapshot_every=None) as saves:
@@ -159,6 +159,40 @@ class KeepingClaims:
                 saves.save(start, state(best, note))
         verdicts = {step: n.fault for step, n in saves._storage.folder.all_notes().items()}
         assert verdicts == {0: "", 1: "", 2: "NaN in best"}
+
+    @pytest.mark.parametrize("beside_arrays", [True, False])
+    def test_a_single_number_counts_only_in_a_state_with_no_arrays(self, beside_arrays, attempts):
+        def state(total):
+            return (self.state(0) if beside_arrays else {}) | {"sum": self.array(total, "float32")}
+
+        with attempts.open(every=2) as saves:
+            saves.restore(state(0))
+            for step, total in enumerate([0, 1, INF, NAN, NAN]):
+                saves.save(step, state(total))
+            raise Crash
+        with attempts.open() as saves:
+            assert (saves.restore(state(0))[1] > 2) == beside_arrays
+
+    def test_a_run_cannot_start_over_from_the_state_that_has_diverged(self, attempts):
+        with attempts.open(snapshot_every=None) as saves:
+            saves.save(0, self.state(0))
+            saves.save(1, diverged := self.state(NAN), force=True)
+            with pytest.raises(FloatingPointError, match="NaN in w, and no finite checkpoint"):
+                saves.restore(diverged)
+            assert saves.restore(self.state(-1))[1] == 0
+
+    def test_a_restart_with_no_steps_left_keeps_its_last_step_and_may_score_it(self, attempts):
+        options = {"every": 100, "snapshot_every": 1}
+        self.train(attempts, range(2), metrics={1: 5}, **options)
+        self.train(attempts, range(6), end="crash", **options)
+        with attempts.open(**options) as saves:
+            state, start = saves.restore(self.state(-1))
+            assert saves.restore(state, step="best")[1] == 2 < start
+        with attempts.open(**options) as saves:
+            state, again = saves.restore(self.state(-1))
+            saves.save(again - 1, state, metric=4)
+            assert saves.best() == (start - 1, 4)
+            assert saves._storage.folder.step_notes(start - 1).finite
 
     def test_a_checkpoint_with_no_notes_is_restored_and_pruned_as_ever(self, attempts, caplog):
         self.train(attempts, range(4), nan_from=3)

@@ -161,13 +161,14 @@ def test_loading_over_a_run_that_has_resumed_is_warned_of(source, tmp_path, capl
     assert not caplog.text
 
 
-def test_the_best_or_the_last_finite_step_is_read_and_a_list_tells_which(tmp_path):
+def test_the_best_or_the_last_finite_step_is_read_and_a_list_tells_which(tmp_path, caplog):
     with Checkpointer(tmp_path, every=1) as checkpoints:
         for step, (value, metric) in enumerate([(1, 0.5), (2, 0.75), (np.nan, None)]):
             checkpoints.save(step, {"w": np.float32([value])}, metric=metric)
     listed = [(each.step, each.metric, each.finite) for each in list_checkpoints(tmp_path)]
     assert listed == [(0, 0.5, True), (1, 0.75, True), (2, None, False)]
     assert read_checkpoint(tmp_path)["w"] == [2]
+    assert f"{tmp_path}/2 has NaN in w, so step 1 is read" in caplog.text
     assert np.isnan(read_checkpoint(tmp_path, step=2)["w"])
     assert load_from(tmp_path, {"w": np.float32([0])}, step="best")["w"] == [1]
     for step in "01":

@@ -122,7 +122,7 @@ class BaseCheckpointer:
         aside. A run goes back to a numbered step once, so the script may restart unchanged.
         """
         wanted, snapshots = checked_step(step), self._snapshots
-        if wanted is not None and self._has_saved and self._is_intact():
+        if wanted is not None and self._is_intact():
             self._write()
         search = Search(self._storage.folder, self._peers, wants_finite=self._examiner.is_on)
         search.begin(self._writer.newest(), wanted, once=not self._has_saved)
@@ -143,6 +143,7 @@ class BaseCheckpointer:
             self._given = self._unsaved = None
             self._notes = Notes()
         if found is None:
+            self._examiner.require_finite(initial)
             self._examiner.starts_from(initial)
             self._loop.resumes("Nothing", 0, why, None)
             return initial, 0
@@ -165,7 +166,7 @@ class BaseCheckpointer:
         Once any host has had SIGTERM, it saves on all of them and raises `SystemExit(0)`.
         """
         step = whole_number("step", operator.index(step), 0)
-        self._require_later(step)
+        self._require_later(step, may_repeat=metric is not None)
         self._writer.raise_if_failed()
         number = None if metric is None else as_number(metric)
         order = self._loop.was_trained(step)
@@ -177,6 +178,9 @@ class BaseCheckpointer:
         last_trained = self._resumed if self._given is None else self._given
         if step != self._saved:
             self._hold(step, state)
+        elif self._given is None:  # The metric of the step that the run has resumed from.
+            self._writer.take_folder()
+            self._notes, self._given = self._stored_notes(), step
         if step != self._given:
             self._notes = Notes(lasting=_is_due(previous, step, self._retention.keep_every))
         self._given, self._has_saved = step, True
@@ -265,7 +269,7 @@ class BaseCheckpointer:
             # What would fail at the first checkpoint, perhaps hours from now, fails here.
             packed = pack_together(self._storage, self._peers, step, held)
             self._writer.take_folder()
-            self._examiner.first_save(step, held, packed, self._stored_notes)
+            self._examiner.first_save(step, state, held, packed, self._stored_notes)
         self._unsaved = _Unsaved(step, held)
 
     def _stored_notes(self) -> Notes:
@@ -277,7 +281,7 @@ class BaseCheckpointer:
     def _score(self, step: int, metric: float) -> None:
         self._notes = self._scoreboard.scored(step, self._notes, metric)
         if step == self._saved:
-            self._writer.amend(self._notes)
+            self._writer.amend(step, self._notes)
             self._scoreboard.was_saved(step, self._notes)
 
     def _write(self) -> None:
@@ -304,7 +308,7 @@ class BaseCheckpointer:
             _log.warning("stopping on SIGTERM, with %s", saved)
         return True
 
-    def _require_later(self, step: int) -> None:
+    def _require_later(self, step: int, *, may_repeat: bool) -> None:
         if self._closed:
             raise RuntimeError("this Checkpointer is closed; call save() inside its `with` block")
         if self._given is not None:
@@ -313,7 +317,7 @@ class BaseCheckpointer:
                     f"save() was given step {step} after step {self._given}; count steps across "
                     "epochs, as a Loader with `epochs` does"
                 )
-        elif self._resumed is not None and step <= self._resumed:
+        elif self._resumed is not None and step < self._resumed + (not may_repeat):
             holder = self._storage.folder.path if self._snapshot is None else "a snapshot"
             raise ValueError(
                 f"save() was given step {step}, but {holder} "

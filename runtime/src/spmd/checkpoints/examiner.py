@@ -24,6 +24,9 @@ class Surveyor(Protocol):
     def of_save(self, held: Any, packed: Any) -> Levels:
         """As `Storage.hold` and `Storage.pack` gave it."""
 
+    def sizes(self, state: Any) -> dict[str, int]:
+        """How many values each of those arrays has, on all hosts together."""
+
 
 class Examiner:
     """All hosts make the same calls. With no surveyor, it examines nothing."""
@@ -43,21 +46,35 @@ class Examiner:
         if self._surveyor and self.excused is None:
             self._initial = self._together(partial(self._surveyor.of_state, initial))
 
+    def require_finite(self, state: Any) -> None:
+        """For a state that the run would start over with, after it has trained."""
+        if self._surveyor and self.excused is not None:
+            levels = self._together(partial(self._surveyor.of_state, state))
+            if fault := finite.fault(levels, self.excused):
+                raise FloatingPointError(
+                    f"restore() was given a state with {fault}, and no finite checkpoint can take "
+                    "its place; give it a newly made state to start over"
+                )
+
     def resumes(self, step: int, state: Any, excused: Levels | None) -> None:
         """`excused` is what was stored with the state, if it was examined then."""
         if not self._surveyor or self.excused is not None:
             return
         self.excused = excused
         if excused is None:
-            self._excuse(step, self._together(partial(self._surveyor.of_state, state)))
+            levels = self._together(partial(self._surveyor.of_state, state))
+            self._excuse(step, levels, self._surveyor.sizes(state))
 
-    def first_save(self, step: int, held: Any, packed: Any, stored: Callable[[], Notes]) -> None:
+    def first_save(
+        self, step: int, state: Any, held: Any, packed: Any, stored: Callable[[], Notes]
+    ) -> None:
         """`stored` gives the notes of the checkpoint before it, for a run that restored none."""
         if not self._surveyor or self.excused is not None:
             return
         self.excused = stored().excused
         if self.excused is None:
-            self._excuse(step, self._together(partial(self._surveyor.of_save, held, packed)))
+            levels = self._together(partial(self._surveyor.of_save, held, packed))
+            self._excuse(step, levels, self._surveyor.sizes(state))
 
     def judge(self, step: int, held: Any, packed: Any, notes: Notes) -> Notes:
         """The notes of a checkpoint, with the verdict."""
@@ -75,14 +92,13 @@ class Examiner:
         self._was_finite = not fault
         return notes._replace(finite=not fault, fault=fault, excused=self.excused)
 
-    def _excuse(self, step: int, levels: Levels) -> None:
-        self.excused = finite.excuses(self._initial or {}, levels)
-        if self._initial is None or not self._peers.leads:
-            return
-        if new := finite.fault(levels, self._initial):
+    def _excuse(self, step: int, levels: Levels, sizes: dict[str, int]) -> None:
+        self.excused = finite.excuses(self._initial or {}, levels, sizes)
+        if self._peers.leads and (new := finite.fault(levels, self._initial or {})):
             is_meant = not finite.fault(levels, self.excused)
             verdict = "That is taken as meant" if is_meant else "It is not finite"
-            _log.warning("step %d has %s, unlike the initial state. %s", step, new, verdict)
+            unlike = ", unlike the initial state" if self._initial else ""
+            _log.warning("step %d has %s%s. %s", step, new, unlike, verdict)
 
     def _together(self, survey: Callable[[], Levels]) -> Levels:
         own: Levels = {}

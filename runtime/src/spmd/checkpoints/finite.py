@@ -88,11 +88,14 @@ def fault(levels: Levels, excused: Levels) -> str:
     return f"{' and '.join(kinds)} in {name_some(list(faults))}" if faults else ""
 
 
-def excuses(initial: Levels, first: Levels) -> dict[str, int]:
+def excuses(initial: Levels, first: Levels, sizes: Mapping[str, int]) -> dict[str, int]:
     """`first` is the first state that the run has made, or one that nobody had examined.
 
     What it holds is taken as meant, unless an array has turned to NaN throughout, as weights do.
+    Beside arrays, a single number is bookkeeping, such as a sum of losses that has overflowed.
     """
     has_diverged = any(at == ALL_NAN and initial.get(x, NAN) < NAN for x, at in first.items())
-    meant = worst([initial] if has_diverged else [initial, first])
+    singles = {leaf: NAN for leaf, size in sizes.items() if size == 1}
+    bookkeeping = singles if len(singles) < len(sizes) else {}
+    meant = worst([bookkeeping, initial, {} if has_diverged else first])
     return {leaf: min(level, NAN) for leaf, level in sorted(meant.items()) if level}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from spmd.checkpoints.folder import StepFolder, checkpoint_directory
 from spmd.checkpoints.reading import DamageError
 from spmd.checkpoints.resuming import BEST, checked_step
 from spmd.checkpoints.retention import ranked
+
+_log = logging.getLogger("spmd")
 
 
 class LeafInfo(NamedTuple):
@@ -61,9 +64,15 @@ def choose_step(folder: StepFolder, step: int | str | None) -> int:
     step = checked_step(step)
     if step == BEST and (best := ranked(folder.all_notes())):
         return best[0].step
+    passed_over = ""
     for held in _our_steps(folder):
-        if step == held or (step is None and folder.step_notes(held).finite is not False):
+        fault = folder.step_notes(held).fault if step is None else ""
+        if step in (None, held) and not fault:
+            if passed_over:
+                _log.warning("%s, so step %d is read. Pass step= to choose", passed_over, held)
             return held
+        if fault:
+            passed_over = passed_over or f"{folder.place(held)} has {fault}"
     if steps := sorted(_our_steps(folder)):
         lacks: dict[object, str] = {None: "none is finite; name one", BEST: "none has a metric"}
         raise FileNotFoundError(

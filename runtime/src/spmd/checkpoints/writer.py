@@ -95,15 +95,15 @@ class Writer:
         self._saved_before, self.saved = self.saved, step
         self._thread = started("spmd-checkpoint", lambda: self._run(rest, then))
 
-    def amend(self, notes: Notes) -> None:
-        """Gives the last save other notes, which may free an older checkpoint to be removed."""
+    def amend(self, step: int, notes: Notes) -> None:
+        """Gives the latest step other notes, which may free an older checkpoint to be removed."""
 
         def rewrite() -> None:
             self.before_commit()
             self._folder.finish(self._step)
 
         self.wait()
-        self._notes = notes
+        self._step, self._notes = step, notes
         first_host_does(self._peers, f"the notes of checkpoint {self._step}", rewrite)
 
     def meet(self) -> None:

@@ -33,6 +33,10 @@ class JaxSurveyor:
     def of_save(self, held: Any, packed: Any) -> Levels:
         return self.of_state(held)
 
+    def sizes(self, state: Any) -> dict[str, int]:
+        leaves = _packing.flatten(state)[0]
+        return {name_of(leaf): leaf.value.size for leaf in leaves if has_floats(leaf.value)}
+
 
 def name_of(leaf: _packing.Leaf) -> str:
     """The same whether a part is a dict or a class, as when a checkpoint is read."""

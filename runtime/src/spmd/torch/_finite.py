@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -24,6 +25,11 @@ class TorchSurveyor:
 
     def of_save(self, held: Any, packed: Any) -> Levels:
         return finite.worst([_in_arrays(_state.leaves(held.values)), _levels(packed.shards)])
+
+    def sizes(self, state: Any) -> dict[str, int]:
+        leaves = _state.leaves(_state.plain(state))
+        arrays = _in_arrays(leaves)
+        return {n: math.prod(x.shape) for n, x in leaves.items() if n in arrays or _has_floats(x)}
 
 
 def _has_floats(leaf: Any) -> bool:
