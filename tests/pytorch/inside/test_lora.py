@@ -53,6 +53,7 @@ def finished(tmp_path_factory):
     job["spec"] |= {
         "accelerator": "cpu",
         "hosts": 2,
+        "devicesPerHost": 1,
         "command": [*command, f"--steps={STEPS}", f"--save-every={SAVE_EVERY}"],
         "env": env(XLA_FLAGS="--xla_backend_optimization_level=0"),  # It shortens the compiling.
         "restart": {"maxRestarts": 1, "standby": False, "fatalExitCodes": [1]},

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -46,10 +44,8 @@ def _cache(environ: Mapping[str, str]) -> Path:
 
 
 def _version() -> str:
-    """Machines that share a home folder may differ in their C library."""
     sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir())]
-    target = repr((_FLAGS, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))).encode()
-    return hashlib.sha256(b"".join([target, *sources])).hexdigest()[:16]
+    return hashlib.sha256(b"".join([repr(_FLAGS).encode(), *sources])).hexdigest()[:16]
 
 
 def _compiler(environ: Mapping[str, str]) -> list[str]:
