@@ -44,9 +44,8 @@ def sharded_model(options, mesh):
         options.model, attn_implementation="eager", dtype=torch.float32
     )
     model.config.use_cache = False
-    model.loss_type = (
-        "ForCausalLM"  # GPT-2 does not say so, and Trainer then miscounts its targets.
-    )
+    # GPT-2 does not say so, and Trainer then miscounts its targets.
+    model.loss_type = "ForCausalLM"
     blocks = {type(m) for m in model.modules() if type(m).__name__ in model._no_split_modules}
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, lora_dropout=0.05))
     model.to("xla").tie_weights()  # The move to the device unties them.

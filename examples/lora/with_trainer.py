@@ -1,7 +1,9 @@
-"""The same fine-tuning with Hugging Face's Trainer. docs/huggingface.md explains each difference.
+"""The same fine-tuning with Hugging Face's Trainer.
 
-make env-torch && source .venv-torch/bin/activate
-spmdjob run examples/lora/with_trainer.yaml --local
+    make env-torch && source .venv-torch/bin/activate
+    spmdjob run examples/lora/with_trainer.yaml --local
+
+docs/huggingface.md explains each difference.
 """
 
 import dataclasses

@@ -71,7 +71,7 @@ def four_hosts(folder, tmp_path_factory):
     """One host has SIGTERM in step 4, when no save is due."""
     training = ["training", str(folder), {"fsdp": -1}, 0, [4, 2]]
     data = ["data", str(tmp_path_factory.mktemp("streams"))]
-    results = run("four_hosts", ["disagree"], ["agree"], data, training)
+    results = run("four_hosts", ["profile"], ["disagree"], ["agree"], data, training)
     results[0]["files"] = sorted(str(path.relative_to(folder)) for path in folder.glob("*/**/*"))
     return results
 
@@ -280,3 +280,7 @@ def test_every_host_gathers_each_example_s_result_and_text_in_order(four_hosts):
 
 def test_streams_of_uneven_lengths_each_resume_where_they_were(four_hosts):
     assert [host["resumed_streams"] for host in four_hosts] == [real_data.unbroken(4)] * 4
+
+
+def test_the_profiler_traces_each_host(four_hosts):
+    assert [host["traced"] for host in four_hosts] == [True] * 4

@@ -5,12 +5,15 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import threading
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.debug.profiler as xp
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
@@ -27,6 +30,16 @@ def group():
     processes = [None] * dist.get_world_size()
     dist.all_gather_object(processes, xr.process_index())
     report(rank=dist.get_rank(), by_rank=processes, backend=dist.get_backend(), spmd=xr.is_spmd())
+
+
+def profile():
+    with tempfile.TemporaryDirectory() as folder:
+        xp.start_trace(folder)
+        with xp.Trace("a marked span"):
+            pass
+        xp.stop_trace()
+        [trace] = Path(folder).rglob("*.xplane.pb")
+        report(traced=b"a marked span" in trace.read_bytes())
 
 
 def disagree():
@@ -114,6 +127,7 @@ PROGRAMS = {
     "agree": agree,
     "data": data,
     "group": group,
+    "profile": profile,
     "disagree": disagree,
     "raise_on": raise_on,
     "raise_in_a_step": raise_in_a_step,

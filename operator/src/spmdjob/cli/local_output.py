@@ -29,8 +29,6 @@ _GLOO_PIECE = re.compile(
     rb"\[Gloo\] Rank | is connected to | peer ranks\. "
     rb"|Expected number of connected peer ranks is : "
 )
-# torch_xla says this of the plugin that joins its local hosts.
-_NO_PROFILER = b"] Profiler API not found for PJRT plugin"
 
 
 class LocalOutput:
@@ -78,7 +76,7 @@ class LocalOutput:
                     lines, unfinished = [*lines, unfinished], b""
                     redraw_at = time.monotonic() + _UNFINISHED_SECONDS
                 drawn = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines)
-                shown = (prefix + line + b"\n" for line in drawn if not _is_chatter(line))
+                shown = (prefix + line + b"\n" for line in drawn if not _is_gloo_chatter(line))
                 self._write(destination, b"".join(shown) if self._shown else b"")
                 if not chunk and (readable or self._finished.is_set()):
                     return
@@ -89,9 +87,9 @@ class LocalOutput:
                 data = data[os.write(destination, data) :]
 
 
-def _is_chatter(line: bytes) -> bool:
+def _is_gloo_chatter(line: bytes) -> bool:
     rest, pieces = _GLOO_PIECE.subn(b"", line)
-    return line.endswith(_NO_PROFILER) or (pieces > 0 and (rest + b"0").isdigit())
+    return pieces > 0 and (rest + b"0").isdigit()
 
 
 def _styled(text: Text, destination: int) -> bytes:

@@ -12,6 +12,7 @@
 
 #include "channel.h"
 #include "objects.h"
+#include "profiler.h"
 
 namespace {
 
@@ -341,7 +342,7 @@ void DefinePrograms() {
 }  // namespace
 
 extern "C" const Table* GetPjrtApi() {
-  table = {{sizeof table}, {sizeof(Head) + 2 * sizeof(int)}, 0, 90};
+  table = {{sizeof table, &profiler::extension}, {sizeof(Head) + 2 * sizeof(int)}, 0, 90};
   DefineBasics();
   DefineClient();
   DefineDevices();
