@@ -23,9 +23,10 @@ class Jax:
         shape = (jax.device_count(), megabytes * 10**6 // (4 * LEAVES * jax.local_device_count()))
         self.state = [jax.numpy.ones(shape, device=split) for _ in range(LEAVES)]
         self._places = [np.array(shard) for shard in self._shards()]
-        # The mean makes the hosts wait for each other, as a gradient's does.
+        # The mean makes the hosts wait for each other, as a gradient's does. It divides, since a
+        # state that grew by it would overflow, and no snapshot is kept of one that is not finite.
         self._step = jax.jit(
-            lambda state: [leaf + state[0][:, 0].mean() for leaf in state], donate_argnums=0
+            lambda state: [leaf + 1 / state[0][:, 0].mean() for leaf in state], donate_argnums=0
         )
 
     def _shards(self):
