@@ -5,7 +5,8 @@ import subprocess
 import pytest
 
 from spmd.layout.axes import Axis
-from spmd.layout.links import kind_wired_like, wraparound
+from spmd.layout.links import kind_wired_like
+from spmd.layout.tpus import wraparound
 from spmdjob.local.plan import CannotRunLocally, local_shape
 from tests.jobs import job, mesh
 from tests.pytorch import hosts

@@ -11,9 +11,9 @@ from jax.experimental import mesh_utils
 
 from benchmarks.layout import SLICES, axes_of, compare, loads_of, shapes_of
 from spmd.jax import Axis, compile_only_devices, make_mesh
-from spmd.layout.links import busiest_links, wraparound
+from spmd.layout.links import busiest_links
 from spmd.layout.mesh import Place, lay_out
-from spmd.layout.tpus import named_slice
+from spmd.layout.tpus import named_slice, wraparound
 from spmdjob.api.accelerators import GENERATIONS, tpu_slice
 from tests.tpu import devices_of
 

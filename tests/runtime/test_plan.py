@@ -6,7 +6,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from benchmarks.layout import axes_of, shapes_of
 from spmd.jax import make_mesh
-from spmd.layout.links import link_loads, wraparound
+from spmd.layout.links import link_loads
+from spmd.layout.tpus import wraparound
 from spmdjob.planning.plan import plan_job
 from tests.jobs import job, mesh
 from tests.tpu import devices_of

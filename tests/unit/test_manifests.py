@@ -152,10 +152,10 @@ def test_the_longest_name_allowed_is_the_longest_that_a_process_can_start_with(a
     shape = job(accelerator=accelerator).spec.shape
     name = "a" * shape.longest_name_for_host_lists
     dns = Dns.of(job(name, accelerator=accelerator))
-    subprocess.run(["/bin/true"], env=host_lists(dns, shape, 0), check=True)
+    subprocess.run(["/bin/true"], env=host_lists(dns.name, shape, 0), check=True)
     longer = replace(dns, job_name=name + "a")
     with pytest.raises(OSError, match="too long"):
-        subprocess.run(["/bin/true"], env=host_lists(longer, shape, 0), check=True)
+        subprocess.run(["/bin/true"], env=host_lists(longer.name, shape, 0), check=True)
 
 
 def test_a_template_adds_to_the_pod_and_is_not_changed():

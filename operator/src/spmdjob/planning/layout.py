@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from spmd.layout.axes import Axis, fit_axes
 from spmd.layout.devices import computed_devices
-from spmd.layout.links import link_loads, wraparound
+from spmd.layout.links import link_loads
 from spmd.layout.mesh import Place, lay_out
+from spmd.layout.tpus import wraparound
 from spmd.rows.shares import MeshMap
 from spmdjob.api.shape import Shape
 from spmdjob.errors import Invalid

@@ -101,7 +101,8 @@ def _secret(job: SPMDJob, value: str) -> Json:
 
 def host_list(job: SPMDJob, slice_id: int) -> Json:
     """A slice's host list is stored once. In each pod, it would make storage grow as the square."""
-    body = {"immutable": True, "data": variables.host_lists(Dns.of(job), job.spec.shape, slice_id)}
+    data = variables.host_lists(Dns.of(job).name, job.spec.shape, slice_id)
+    body = {"immutable": True, "data": data}
     return owned_object(job, "ConfigMap", _host_list_name(job, slice_id)) | body
 
 
@@ -184,13 +185,13 @@ def _main_container(job: SPMDJob, host: HostId, attempt: int) -> Json:
 
 
 def _injected_env(job: SPMDJob, host: HostId, attempt: int) -> list[Json]:
-    shape = job.spec.shape
-    coordinator = variables.coordinator(Dns.of(job), shape.first_host_of_world(host), attempt)
+    shape, dns = job.spec.shape, Dns.of(job)
+    coordinator = variables.coordinator(dns, shape.first_host_of_world(host), attempt)
     literal = (
         job_variables(job, shape, host)
         # The supervisor sets these again for each later attempt.
         | attempt_variables(attempt, coordinator)
-        | variables.hardware_variables(job.name, shape, host)
+        | variables.hardware_variables(dns.name, shape, host)
     )
     source = _host_list_name(job, host.slice)
     return [

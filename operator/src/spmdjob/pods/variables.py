@@ -1,4 +1,6 @@
-"""The variables that tell a pod where its peers are. docs/gke.md gives the TPU ones' sources."""
+"""The variables that tell a host where its peers are. docs/gke.md gives the TPU ones' sources."""
+
+from collections.abc import Callable
 
 from spmdjob.api.shape import FIRST_HOST, TPU_PORT, HostId, Shape
 from spmdjob.api.variables import ON_THE_CPU
@@ -18,12 +20,18 @@ def coordinator(dns: Dns, first: HostId, attempt: int) -> str:
 
 def door(address: str, attempt: int) -> str:
     """Where an island listens for the others. It is no name, since a cache may hold an old one."""
-    host = f"[{address}]" if ":" in address else address
-    return f"{host}:{_FIRST_DOOR_PORT + attempt % _PORTS}"
+    return f"{bracketed(address)}:{_FIRST_DOOR_PORT + attempt % _PORTS}"
 
 
-def hardware_variables(job_name: str, shape: Shape, host: HostId) -> dict[str, str]:
-    """The node sets the topology and bounds itself, and all that a single-host slice needs."""
+def bracketed(address: str) -> str:
+    """The address as it is written where a port may follow."""
+    return f"[{address}]" if ":" in address else address
+
+
+def hardware_variables(
+    name_of: Callable[[HostId], str], shape: Shape, host: HostId
+) -> dict[str, str]:
+    """A GKE node sets the topology and bounds itself, and all that a single-host slice needs."""
     if shape.tpu is None:
         return {} if shape.gpu else ON_THE_CPU
     needs_ports = shape.tpu.generation.needs_ports
@@ -37,14 +45,14 @@ def hardware_variables(job_name: str, shape: Shape, host: HostId) -> dict[str, s
         variables |= {
             "MEGASCALE_NUM_SLICES": str(shape.slices),
             "MEGASCALE_SLICE_ID": str(host.slice),
-            "MEGASCALE_COORDINATOR_ADDRESS": FIRST_HOST.dns_name(job_name) + port,
+            "MEGASCALE_COORDINATOR_ADDRESS": name_of(FIRST_HOST) + port,
             "MEGASCALE_PORT": str(MEGASCALE_PORT),
         }
     return variables
 
 
-def host_lists(dns: Dns, shape: Shape, slice_id: int) -> dict[str, str]:
+def host_lists(name_of: Callable[[HostId], str], shape: Shape, slice_id: int) -> dict[str, str]:
     return {
-        name: ",".join(dns.name(host) + suffix for host in shape.slice_host_ids(slice_id))
+        name: ",".join(name_of(host) + suffix for host in shape.slice_host_ids(slice_id))
         for name, suffix in shape.host_lists.items()
     }

@@ -6,20 +6,12 @@ A flow takes a shortest path, along x, then y, then z, and does not wrap around 
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-
-def wraparound(kind: str, sides: Sequence[int]) -> tuple[bool, ...]:
-    """Which sides of a slice close into a ring. `kind` is the runtime's name for the chip."""
-    if re.search(r"v[23]\b", kind):
-        return (False,) * len(sides)
-    if re.search(r"lite|v\de\b", kind):
-        return tuple(side == 16 for side in sides)
-    return (all(side % 4 == 0 for side in sides),) * len(sides)
+from spmd.layout.tpus import wraparound
 
 
 def kind_wired_like(coords: Sequence[Sequence[int]]) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.layout.axes import Axis, fit_axes
-from spmd.layout.links import wraparound
 from spmd.layout.search import lay_out_box
+from spmd.layout.tpus import wraparound
 
 
 class Place(NamedTuple):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 CHIPS_PER_HOST = 4
@@ -181,6 +182,11 @@ class TpuSlice:
         return math.prod(self.topology)
 
     @property
+    def runtime_name(self) -> str:
+        """What libtpu and gcloud call the slice: v5litepod-16, and never v5e-16."""
+        return f"{self.generation.prefixes[-1]}-{self.chips * self.generation.counted_per_chip}"
+
+    @property
     def hosts(self) -> int:
         return self.chips // self.chips_per_host
 
@@ -210,6 +216,15 @@ class TpuSlice:
         """Only a slice of whole cubes has several shapes."""
         of_cubes = len(sides) == len(self.topology) == 3 and not any(s % CUBE_SIDE for s in sides)
         return sides == self.topology or (of_cubes and math.prod(sides) == self.chips)
+
+
+def wraparound(kind: str, sides: Sequence[int]) -> tuple[bool, ...]:
+    """Which sides of a slice close into a ring. `kind` is the runtime's name for the chip."""
+    if re.search(r"v[23]\b", kind):
+        return (False,) * len(sides)
+    if re.search(r"lite|v\de\b", kind):
+        return tuple(side == 16 for side in sides)
+    return (all(side % 4 == 0 for side in sides),) * len(sides)
 
 
 def topology_text(topology: Topology) -> str:
