@@ -1,5 +1,6 @@
 """What the cluster needs from this machine, and how to install it."""
 
+import contextlib
 import fcntl
 import os
 import platform
@@ -38,43 +39,60 @@ def obstacle():
         return "the test cluster needs root, for its namespaces and cgroups"
     if subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode:
         return "the test cluster needs to make namespaces, which this machine forbids"
-    missing = _missing_packages() + ["promtool"] * (not _has_promtool())
+    missing = missing_packages(_DEBIAN) + ["promtool"] * (not _has_promtool())
     if missing and not shutil.which("apt-get"):
         return f"the test cluster needs these Debian packages: {' '.join(missing)}"
     return None
 
 
 def install():
-    if missing := _missing_packages():
-        print(f"Installing {' '.join(missing)}", flush=True)
-        _update_package_lists()
-        quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-        run(*_APT, "install", "--yes", "--no-install-recommends", *missing, env=quiet)
+    install_packages(_DEBIAN)
     install_tools()
     if not _has_promtool():
-        _unpack_promtool()
+        with _alone("apt"):
+            _unpack_promtool()
+
+
+def install_packages(names):
+    if not missing_packages(names):
+        return
+    with _alone("apt"):
+        if missing := missing_packages(names):
+            print(f"Installing {' '.join(missing)}", flush=True)
+            _update_package_lists()
+            quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+            run(*_APT, "install", "--yes", "--no-install-recommends", *missing, env=quiet)
 
 
 def tools_obstacle():
     if platform.system() != "Linux":
         return f"Kubernetes needs Linux, and this is {platform.system()}"
-    if not _tools_are_current() and not shutil.which("micromamba"):
+    if not tools_are_current() and not shutil.which("micromamba"):
         return "installing Kubernetes and its tools from conda-forge needs micromamba"
     return None
 
 
-def install_tools():
-    """It needs no root. Several test workers may ask at once."""
-    CACHE.mkdir(exist_ok=True)
-    with (CACHE / "tools.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if _tools_are_current():
+def install_tools(prefix=TOOLS, pins=_CONDA_FORGE):
+    """Make an environment of conda-forge's packages. It needs no root."""
+    if tools_are_current(prefix, pins):
+        return
+    with _alone("tools"):
+        if tools_are_current(prefix, pins):
             return
-        print("Installing Kubernetes and its tools", flush=True)
-        shutil.rmtree(TOOLS, ignore_errors=True)
+        print(f"Installing the tools of {pins.relative_to(ROOT)}", flush=True)
+        shutil.rmtree(prefix, ignore_errors=True)
         channel = ["--override-channels", "--channel", "conda-forge"]
-        run("micromamba", "create", "--yes", "--prefix", TOOLS, *channel, "--file", _CONDA_FORGE)
-        shutil.copy(_CONDA_FORGE, TOOLS)
+        run("micromamba", "create", "--yes", "--prefix", prefix, *channel, "--file", pins)
+        shutil.copy(pins, prefix)
+
+
+@contextlib.contextmanager
+def _alone(name):
+    """Several test workers may ask for an installer at once."""
+    CACHE.mkdir(exist_ok=True)
+    with (CACHE / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _update_package_lists():
@@ -96,14 +114,14 @@ def _has_promtool():
     return (TOOLS / "bin" / "promtool").exists() or shutil.which("promtool")
 
 
-def _missing_packages():
-    return [name for name, sign in _DEBIAN.items() if not _exists(sign)]
+def missing_packages(names):
+    return [name for name in names if not _exists(_DEBIAN[name])]
 
 
 def _exists(sign):
     return Path(sign).exists() if sign.startswith("/") else shutil.which(sign)
 
 
-def _tools_are_current():
-    installed = TOOLS / _CONDA_FORGE.name
-    return installed.exists() and installed.read_text() == _CONDA_FORGE.read_text()
+def tools_are_current(prefix=TOOLS, pins=_CONDA_FORGE):
+    installed = prefix / pins.name
+    return installed.exists() and installed.read_text() == pins.read_text()

@@ -1,0 +1,1 @@
+"""Jobs over ssh, on hosts with a real sshd."""
