@@ -38,7 +38,7 @@ _OTHER_FORMATS = {
         "is a heading, or from ssh's configuration: list the hosts alone. "
         "The names in ~/.ssh/config work as hosts"
     ),
-    r"\[\d+([-,:]\d+)+\]|\{.*(\.\.|,).*\}|\d\.\d+-[\d.]+$|\w\*": (
+    r"[\w.-]\[\d+[-,:]|\{\w+(\.\.|,)|\d\.\d+-[\d.]+$|\w\*": (
         "is a range: name each host, or let the shell do it, as in --ssh=vm{0..3}"
     ),
     r"^([-*•]|\d+[.)]) ": "starts with a list's marker: remove it",
