@@ -55,6 +55,7 @@ class Shards:
 class Job:
     def __init__(self, count):
         self.memories = [Memory() for _ in range(count)]
+        self.variables = lambda host: {}
 
     def lose(self, *hosts):
         for host in hosts:
@@ -68,6 +69,7 @@ class Job:
 
         def run(host):
             env = self.memories[host].variables() | {"SPMD_COORDINATOR": "127.0.0.1:1"}
+            env |= self.variables(host)
             peers = Peers(store, Rounds(), host, range(count))
             snapshots = Snapshots(Shards(), peers, "run", env | {"SPMD_NODE": nodes[host]})
             with contextlib.closing(snapshots):
@@ -198,6 +200,16 @@ def test_a_host_that_cannot_reach_its_keeper_says_so_and_keeps_its_own(job, capl
     job.attempt(range(3))
     assert caplog.text.count("cannot copy its snapshots to 127.0.0.1 port") == 2
     assert job.attempt() == [("Snapshot", host, 2) for host in range(4)]
+
+
+def test_copies_go_to_the_addresses_that_hosts_are_told(job, monkeypatch):
+    dialled, dial = set(), Port.dial
+    monkeypatch.setattr(Port, "dial", lambda port, to: dialled.add(to[0]) or dial(port, to))
+    job.variables = lambda host: {"SPMD_HOST_ADDRESS": f"127.0.0.{2 + host}"}
+    job.attempt(range(3))
+    job.lose(1)
+    assert [found[1:] for found in job.attempt()] == [(host, 2) for host in range(4)]
+    assert dialled == {f"127.0.0.{2 + host}" for host in range(4)}
 
 
 def test_a_port_answers_only_its_own_job_attempt_and_folder():

@@ -3,7 +3,14 @@
 import pytest
 
 from tests import proxy
-from tests.runtime.launcher import outputs, run, started, wait_for_success, wait_until
+from tests.runtime.launcher import (
+    outputs,
+    run,
+    spmdjob_variables,
+    started,
+    wait_for_success,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -93,6 +100,17 @@ def test_make_mesh_joins_the_job_and_later_calls_do_no_harm(hosts):
 
 def test_a_job_on_loopback_opens_no_other_address(hosts):
     assert [host["addresses"] for host in hosts] == [["127.0.0.1"]] * 2
+
+
+def test_collectives_go_by_the_address_that_a_host_is_told_and_not_by_its_name():
+    def machines(process, count, port):
+        told = {"SPMD_COORDINATOR": f"127.0.0.2:{port}"}
+        told["SPMD_HOST_ADDRESS"] = f"127.0.0.{2 + process}"
+        return spmdjob_variables(process, count, port) | told
+
+    _, second = run([*START, "init", "gather", "sockets"], 2, variables=machines)
+    assert second["ranks"] == [0, 1]
+    assert "127.0.0.3" in second["addresses"]
 
 
 def test_a_loader_s_worker_stays_on_cpu_and_out_of_the_job(hosts):

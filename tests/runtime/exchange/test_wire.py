@@ -10,8 +10,8 @@ import pytest
 
 from spmd.islands import channel
 from spmd.islands.channel import Channel
+from spmd.islands.doors import split_address
 from spmd.islands.hand import Hand
-from spmd.islands.network import split_address
 from spmd.islands.seats import Seat
 
 ENCRYPTED = {"SPMD_ENCRYPT_ISLANDS": "1"}

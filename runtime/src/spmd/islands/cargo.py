@@ -142,7 +142,8 @@ def _bfloat16() -> np.dtype[Any]:
         import ml_dtypes
     except ImportError as error:
         raise ImportError(
-            "bfloat16 between islands needs the package ml-dtypes; add it to the job's image"
+            "bfloat16 between islands needs the package ml-dtypes; "
+            "install it in the job's image, or on its machines"
         ) from error
     dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return dtype

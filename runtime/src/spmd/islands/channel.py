@@ -36,7 +36,8 @@ def cipher() -> Any:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
     except ImportError as error:
         raise ImportError(
-            "encryptIslands needs the package cryptography; add it to the job's image"
+            "encryptIslands needs the package cryptography; "
+            "install it in the job's image, or on its machines"
         ) from error
     return AESGCM
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from spmd.errors import DisagreementError
 from spmd.islands.channel import SILENCE_SECONDS, VERSION, Channel
+from spmd.islands.doors import Place, split_address
 from spmd.islands.link import Link, Receiver
 from spmd.islands.seats import Seat
 from spmd.peers.group import require_same
@@ -37,11 +38,6 @@ class Route(NamedTuple):
     to: End
 
 
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
-
-
 class Network:
     def __init__(
         self, seat: Seat, key: bytes, encrypts: bool, fail: Callable[[Exception], None]
@@ -55,23 +51,19 @@ class Network:
         self._listener: socket.socket | None = None
         self._is_closed = False
 
-    def listen(self, door: str, *, is_ours: bool) -> str:
-        """At the door, or else at any port of the interface that leads to it. Gives the address."""
+    def listen(self, place: Place) -> str:
+        """Gives the address at which other islands reach this process."""
         deadline = time.monotonic() + _BIND_SECONDS
         while self._listener is None:
             try:
-                self._listener = _listener(door, is_ours)
+                self._listener = place.listen()
             except OSError as error:
                 may_pass = isinstance(error, socket.gaierror) or error.errno == errno.EADDRINUSE
                 if not may_pass or time.monotonic() > deadline:
-                    where = "at" if is_ours else "on the interface that leads to"
-                    raise OSError(
-                        f"cannot listen for other islands {where} {door}: {error}"
-                    ) from error
+                    raise OSError(f"cannot listen for other islands {place}: {error}") from error
                 time.sleep(_LONGEST_PAUSE_SECONDS)
         started("spmd-islands-listen", partial(self._accept, self._listener))
-        host, port = self._listener.getsockname()[:2]
-        return f"{host}:{port}"
+        return place.address_of(self._listener)
 
     def links(self) -> dict[Route, Link]:
         with self._changed:
@@ -180,14 +172,3 @@ class Network:
             self._fail(error)
             return False
         return True
-
-
-def _listener(door: str, is_ours: bool) -> socket.socket:
-    family, _, _, _, address = socket.getaddrinfo(*split_address(door), type=socket.SOCK_STREAM)[0]
-    if not is_ours:
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(address)  # It sends nothing.
-            address = (probe.getsockname()[0], 0)
-    listener = socket.create_server(address, family=family, backlog=1024)
-    listener.settimeout(None)
-    return listener

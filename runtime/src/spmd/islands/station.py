@@ -16,6 +16,7 @@ from typing import NamedTuple
 from spmd.errors import DisagreementError, PeerError
 from spmd.islands.captain import Captain
 from spmd.islands.channel import SILENCE_SECONDS, cipher
+from spmd.islands.doors import Place
 from spmd.islands.hand import Hand
 from spmd.islands.link import Link, Message
 from spmd.islands.membership import Membership
@@ -45,7 +46,7 @@ class Station:
     def __init__(self, environ: Mapping[str, str], rank: int, processes: int) -> None:
         self._membership, self._notes = Membership.of(environ), Notes(environ)
         self.seat = Seat(self._membership.island, int(environ.get("SPMD_ATTEMPT") or 0))
-        self._rank, self._processes = rank, processes
+        self._environ, self._rank, self._processes = environ, rank, processes
         self._has_door = int(environ.get("SPMD_PROCESS_ID") or 0) == 0
         self._encrypts = environ.get("SPMD_ENCRYPT_ISLANDS", "") not in ("", "0")
         if self._encrypts:
@@ -139,18 +140,16 @@ class Station:
                 has_warned = True
                 _log.warning("waiting for the supervisor to say where the other islands are")
             time.sleep(0 if roster and roster.doors[self.seat] else _BUSY_SECONDS)
-        network, door = (
-            Network(self.seat, roster.key, self._encrypts, self.fail),
-            roster.doors[self.seat],
-        )
-        address = network.listen(door, is_ours=self._has_door)
+        network = Network(self.seat, roster.key, self._encrypts, self.fail)
+        place = Place.of(self._environ, roster.doors[self.seat], has_door=self._has_door)
+        address = network.listen(place)
         self._network = network
         if self._has_door:
             self._captain = Captain(self.seat, self._processes, self._membership, roster)
             for rank in set(range(self._processes)) - {self._rank}:
                 self._link(CAPTAIN, End(self.seat, rank), "")
         else:
-            self._to_captain = self._link(self._rank, End(self.seat, CAPTAIN), door)
+            self._to_captain = self._link(self._rank, End(self.seat, CAPTAIN), place.captain)
         self._see(roster)
         name = f"island {self.seat.island}'s {name_process(self._rank)}"
         self._report(["hello", [name, "" if self._has_door else address]])

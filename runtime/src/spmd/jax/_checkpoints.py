@@ -54,8 +54,8 @@ class Checkpointer(IslandCheckpointer):
             from spmd.jax._snapshots import JaxCutter
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
-                f"Checkpointer needs Orbax ({error}); run `pip install orbax-checkpoint`, "
-                "or add it to the image"
+                f"Checkpointer needs Orbax ({error}); run `pip install orbax-checkpoint` "
+                "on every host, or add it to the image"
             ) from error
         retention = Retention(keep, keep_every, keep_best, best_mode).checked()
         peers = peers_of(range(jax.process_count()))

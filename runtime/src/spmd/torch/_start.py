@@ -18,7 +18,7 @@ from spmd.peers.rendezvous import Rendezvous, find_rendezvous
 from spmd.torch import _internals
 from spmd.torch._store import JobStore
 from spmd.wording import name_some
-from spmd_supervisor.joining import cpu, proxies, seats, trainers, uncaught
+from spmd_supervisor.joining import addresses, cpu, proxies, seats, trainers, uncaught
 
 
 class Job(NamedTuple):
@@ -67,8 +67,8 @@ def joined() -> Job:
     if not is_a_child:
         seat.take()
         trainers.announce()
-    if sys.platform == "linux" and (rendezvous is None or rendezvous.is_loopback):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if interface := _interface_for_gloo(rendezvous):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if not dist.is_initialized():
         # A connection of its own, since PyTorch's waits on one would shut our threads out of it.
         store = dist.PrefixStore("torch", job.store.tcp.clone()) if job.store else dist.HashStore()
@@ -79,6 +79,14 @@ def joined() -> Job:
         # After the group, whose own hook would hold back the traceback until ours had exited.
         uncaught.exit_at_once(job.store.tell_peers)
     return job
+
+
+def _interface_for_gloo(rendezvous: Rendezvous | None) -> str | None:
+    """Gloo otherwise listens at whatever the host's name resolves to."""
+    if rendezvous is None or rendezvous.is_loopback:
+        return "lo" if sys.platform == "linux" else None
+    number = addresses.for_gloo(os.environ)
+    return number and addresses.interface_with(number)
 
 
 def _refuse_a_group_of_one() -> None:

@@ -24,6 +24,6 @@ def refuse_torch_copies(processes: int, device_type: str | None) -> None:
     raise RuntimeError(
         f"the job has {processes} processes, but PyTorch/XLA cannot join them on the CPU: each "
         "would train a copy of its own. On one machine, `spmdjob run --local` joins them; "
-        "on a cluster of CPUs, set `hosts: 1`. "
+        "on several machines with CPUs, set `hosts: 1`, and make more of them islands. "
         "If these hosts have TPUs, install torch_xla[tpu] and set PJRT_DEVICE=TPU"
     )

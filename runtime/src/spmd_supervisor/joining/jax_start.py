@@ -42,7 +42,9 @@ def fill(
 
 def join(initialize: Initialize, arguments: Mapping[str, Any]) -> None:
     """With no proxy between the hosts, time for a late one, and only what this JAX understands."""
-    import inspect  # JAX has paid for this import, and other processes should not.
+    import inspect  # JAX has paid for these imports, and other processes should not.
+
+    from . import addresses
 
     arguments = {"initialization_timeout": meeting.seconds(os.environ), **arguments}
     jax_private.lengthen_other_waits(int(arguments["initialization_timeout"]))
@@ -50,6 +52,8 @@ def join(initialize: Initialize, arguments: Mapping[str, Any]) -> None:
     os.environ.update(proxies.exemptions(os.environ, coordinator))
     if is_loopback(coordinator) and "coordinator_bind_address" in arguments:
         jax_private.keep_gloo_at(_LOOPBACK[0])
+    elif number := addresses.for_gloo(os.environ):
+        jax_private.keep_gloo_at(number)
 
     known = inspect.signature(initialize).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())

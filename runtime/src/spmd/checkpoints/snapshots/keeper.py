@@ -17,6 +17,7 @@ from spmd.checkpoints.snapshots.shelf import Shelf
 from spmd.checkpoints.snapshots.taking import Taker, Terms, first_problem
 from spmd.loop.steps import DataOrder
 from spmd.peers.group import Left, Peers
+from spmd_supervisor.joining import addresses
 
 _log = logging.getLogger("spmd")
 
@@ -43,7 +44,8 @@ class Snapshots:
         try:
             self._shelf = shelf = Shelf(environ, folder)
             if len(peers.members) > 1:
-                self._port = Port(shelf, environ.get("SPMD_COORDINATOR", ""), attempt)
+                stated = environ.get(addresses.OF_THE_HOST, "")
+                self._port = Port(shelf, environ.get("SPMD_COORDINATOR", ""), attempt, stated)
         except FAILURES as error:
             problem = f"{peers.host} cannot keep any: {error}"
         if problem := peers.settle("the start of snapshots", problem, first_problem):

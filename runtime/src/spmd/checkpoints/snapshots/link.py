@@ -19,6 +19,7 @@ from typing import Any
 from spmd.checkpoints.snapshots.image import Unusable
 from spmd.checkpoints.snapshots.shelf import LABEL_BYTES, Buffer, Label, Shelf, label_from, spare
 from spmd.threads import join, started
+from spmd_supervisor.joining import addresses
 
 # A host's name or number, and a port.
 Address = Sequence[Any]
@@ -116,11 +117,13 @@ class Link:
 class Port:
     """Where other hosts reach a shelf, and where this one reaches theirs from."""
 
-    def __init__(self, shelf: Shelf, coordinator: str, attempt: str) -> None:
+    def __init__(self, shelf: Shelf, coordinator: str, attempt: str, stated: str = "") -> None:
+        """`stated` is where other hosts reach this one, if the launcher has said so."""
         self._shelf = shelf
         self._key = hmac.digest(shelf.key, json.dumps([attempt, shelf.folder]).encode(), "sha256")
-        self._listener = _listen_towards(coordinator)
-        self.address: Address = self._listener.getsockname()[:2]
+        self._listener = addresses.listen([stated], 0) if stated else _listen_towards(coordinator)
+        bound, port = self._listener.getsockname()[:2]
+        self.address: Address = (stated or bound, port)
         self._serving: dict[Link, threading.Thread] = {}
         self._accepting = started("spmd-snapshot-port", self._accept)
 
