@@ -67,6 +67,10 @@ def test_a_file_is_found_however_it_is_named(value):
     assert names(value) == ["vm1"]
 
 
+def test_addresses_as_gcloud_prints_a_list_are_hosts():
+    assert names("10.0.0.2;10.0.0.3") == ["10.0.0.2", "10.0.0.3"]
+
+
 def test_a_pipe_is_a_file():
     reading, writing = os.pipe()
     os.write(writing, b"vm1\nvm2\n")
@@ -91,6 +95,7 @@ def test_a_host_may_share_its_name_with_a_folder_or_as_a_uri_with_a_file():
         "\tvm1\t\n\u00a0ada@vm2\u200b\u00a0\n",
         "\ufeffvm1\n\ufeffada@vm2\n",
         "vm1,\u00a0ada@vm2,\n,,\n",
+        '"vm1", "ada@vm2"\n',
         "vm1 slots=4\nada@vm2\tslots = 4 max_slots=8\n",
         "# Zürich\nvm1\nada@vm2\n".encode("cp1252"),
     ],
@@ -130,7 +135,7 @@ def test_a_second_column_is_the_address(host, between):
         ("ada@", "has no host"),
         ("http://vm1", "is not a host"),
         ("vm\u20131", "ASCII"),
-        ('"vm1"', "ASCII"),
+        ('"vm1', "ASCII"),
     ],
 )
 def test_a_doubtful_line_is_refused_with_its_place_and_the_fix(line, words):

@@ -25,6 +25,8 @@ _IP = re.compile(r"[\da-fA-F:.]+(%\w[\w.-]*)?", re.ASCII)
 _HOST_AND_PORT = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([^:]*))?")
 # MPI counts processes here, which the manifest does for us.
 _SLOTS = re.compile(r"\s(max[-_])?slots\s*=\s*\d+\b")
+# Spreadsheets write quotes, and so does Windows' echo.
+_QUOTED = re.compile(r'(?<![^, ])"([^", ]+)"(?![^, ])')
 # Pasted text brings zero-width spaces, and `cat` leaves a second file's byte order mark.
 _INVISIBLE = re.compile("[\u200b\ufeff]")
 
@@ -138,7 +140,11 @@ def _split(line: str, in_file: bool) -> Iterator[str]:
         if re.search(pattern, line):
             raise _Unreadable(f"{_shown(line)} {complaint}")
 
-    fields = [words for field in re.sub(" ?= ?", "=", line).split(",") if (words := field.split())]
+    # gcloud's --format=value(...) prints a list of addresses so.
+    if all(map(_is_ip, line.split(";"))):
+        line = line.replace(";", ",")
+    line = _QUOTED.sub(r"\1", re.sub(" ?= ?", "=", line))
+    fields = [words for field in line.split(",") if (words := field.split())]
     match fields:
         case [[host], [address]] if in_file and _is_ip(address) and not _is_ip(host):
             raise _Unreadable(

@@ -34,7 +34,7 @@ _SHORT = rf"({_ZONE}/)?(?P<name>\w[\w-]*)"
 _MISTAKES = {
     r"\[zone\]": "gcloud has no zone: write ZONE/NAME, or `gcloud config set compute/zone ZONE`",
     r"\[project\]": "gcloud has no project: run `gcloud config set project PROJECT`",
-    "^NOT_FOUND": "{said}. Check the name and zone with `gcloud compute tpus tpu-vm list`",
+    "^NOT_FOUND": "{said}. Check the name with `gcloud compute tpus tpu-vm list --zone=ZONE`",
     "^INVALID_ARGUMENT": "{said}. Check the name, zone and project",
     "not TPU VM": "it is a TPU Node, which has no ssh: create a TPU VM",
 }
