@@ -21,6 +21,7 @@ In tests/ssh, the fixture `make_rig(n)` gives a `Rig` of n hosts, and `rig` one 
         with rig.firewall(vm1, 8600): ...                # from its peers; "1:65535" is a range
         vm1.fill_disk(); vm1.free_disk()
         vm1.add_banner(); vm1.refuse_user_key(); vm1.change_host_key(); vm1.add_accelerator()
+        vm1.resolve_own_name()                           # to vm1.address
         rig.laptop.forget_host_key(vm1)
         rig.put_behind_jump_host(vm1, vm0)
         rig.put_behind_nat(vm1)                          # peers now need vm1.public_address

@@ -155,6 +155,10 @@ class Host:
         self.public_key = make_key(self._etc / "host_key")
         self.reboot()
 
+    def resolve_own_name(self):
+        """Its name leads to `address`, as on Google's machines."""
+        (self._etc / "hosts").write_text(f"127.0.0.1 localhost\n{self.address} {self.name}\n")
+
     def add_accelerator(self):
         """/dev/accel0 is another name for /dev/full, until the next boot."""
         os.mknod(self.path("/dev/accel0"), stat.S_IFCHR, os.makedev(1, 7))

@@ -29,7 +29,7 @@ class Laptop:
         self.environment = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(("XDG_", "SSH_"))
+            if not name.startswith(("XDG_", "SSH_", "PYTHONDONTWRITEBYTECODE"))
         }
         self.environment |= {
             "HOME": str(home),
