@@ -5,8 +5,8 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spmdjob.access.folding import Folder
 from spmdjob.client import HostId, LogLine
-from spmdjob.client.folding import Folder
 
 
 def add(folder, host, texts, due=0.0, time=0.0):

@@ -6,12 +6,12 @@ import pytest
 
 from spmd_supervisor.protocol import wire
 from spmd_supervisor.protocol.wire import Report, Resume, Standing
+from spmdjob.access.hosts import foremost
 from spmdjob.api.status import Status
 from spmdjob.cli.choosing import choose_hosts
 from spmdjob.cli.views import narration
 from spmdjob.cli.views.overview import overview
 from spmdjob.cli.views.words import host_list
-from spmdjob.client.hosts import foremost
 from spmdjob.cluster.monitoring.tally import standing, tally_between
 from spmdjob.manifest.loading import load_job
 from tests.client.test_views import page

@@ -4,8 +4,6 @@ import os
 import sys
 
 TOO_OLD = 120
-# In place of SETUP. The command line of any later release may ask this of a running pod.
-PRINT_STACKS = "--stacks"
 
 
 def start() -> int:
@@ -15,10 +13,16 @@ def start() -> int:
         return TOO_OLD
     # Last, because in local mode this is site-packages, which must not shadow the standard library.
     sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    from spmd_supervisor.protocol.setup import KEEP, PRINT_STACKS
+
+    if sys.argv[1] == KEEP:
+        from spmd_supervisor.host.keeper import keep
+
+        return keep(sys.argv[2], int(sys.argv[3]))
     if sys.argv[1] == PRINT_STACKS:
         from spmd_supervisor.command.stacks import print_stacks
 
-        return print_stacks()
+        return print_stacks(*sys.argv[2:])
     from spmd_supervisor.supervisor import main
 
     return main(sys.argv[1], sys.argv[2:])

@@ -32,7 +32,7 @@ class Supervisor:
     def __init__(self, setup: Setup, command: Sequence[str]) -> None:
         self._setup, self._command = setup, command
         credentials = wire.Credentials(os.environ[SECRET_VARIABLE], os.environ[POD_UID_VARIABLE])
-        self._server = Server(credentials, self._obey, self._report)
+        self._server = Server(credentials, self._obey, self.report)
         self._output = Output(setup.processes, to_container_log=not setup.local)
         self._standbys = Standbys(setup, self._output.streams)
         self._snapshots = KeptSnapshots(setup)
@@ -44,6 +44,14 @@ class Supervisor:
         self._leaving = False
         self._patient = setup.local
         self._wake = asyncio.Event()
+
+    @property
+    def is_attended(self) -> bool:
+        return self._server.is_attended
+
+    @property
+    def has_snapshots(self) -> bool:
+        return self._snapshots.holds_any
 
     async def run(self) -> int:
         processes.adopt_orphans()
@@ -88,10 +96,10 @@ class Supervisor:
         loop.add_signal_handler(signal.SIGTERM, self._terminate)
         for number in _FORWARDED:
             loop.add_signal_handler(number, self._forward, number)
-        if self._setup.local:
+        if self._setup.listen_fd is not None:
             loop.add_reader(0, self._abandon)
 
-    def _report(self) -> wire.Report:
+    def report(self) -> wire.Report:
         attempt = self._attempt
         report = attempt.report if attempt else wire.Report()
         if report.state == wire.IDLE and report.attempt < self._newest and self._next is None:
@@ -126,16 +134,16 @@ class Supervisor:
     def _terminate(self) -> None:
         # No deadline of our own: the kubelet has one, and the operator may send a shorter.
         self._terminating = True
-        self._leave(math.inf)
+        self.leave(math.inf)
         self._server.announce()
 
     def _abandon(self) -> None:
-        """Local mode's process has gone, perhaps by SIGKILL, and nobody else will end us."""
+        """Our parent wants us gone, or has itself gone, and then nobody else will end us."""
         asyncio.get_running_loop().remove_reader(0)
         self._patient = False
-        self._leave(0)
+        self.leave(0)
 
-    def _leave(self, grace_seconds: float) -> None:
+    def leave(self, grace_seconds: float) -> None:
         self._leaving = True
         if self._attempt is not None:
             self._attempt.stop(grace_seconds)

@@ -1,10 +1,13 @@
 """What a host's supervisor is started with, on any backend."""
 
+from collections.abc import Mapping
+
 from spmd.layout.axes import encode_axes
 from spmd_supervisor.protocol.setup import Setup
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId, Shape
 from spmdjob.api.spec import EnvVar
+from spmdjob.errors import Invalid
 
 ON_THE_CPU = {"JAX_PLATFORMS": "cpu"}
 
@@ -32,6 +35,26 @@ def job_variables(job: SPMDJob, shape: Shape, host: HostId) -> dict[str, str]:
         "JOB_COMPLETION_INDEX": shape.process_id(host),
     }
     return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def values_without_a_cluster(declared: list[EnvVar], caller: Mapping[str, str]) -> dict[str, str]:
+    """What would come from a Secret or the like comes from the caller's own variable."""
+    values = {}
+    for entry in declared:
+        if entry.value_from is None:
+            values[entry.name] = entry.value or ""
+        elif entry.name in caller:
+            values[entry.name] = caller[entry.name]
+        elif not _is_optional(entry.value_from):
+            raise Invalid(
+                f"{entry.name} takes its value from the cluster; "
+                f"to run here, set it yourself: export {entry.name}=..."
+            )
+    return values
+
+
+def _is_optional(source: Mapping[str, object]) -> bool:
+    return any(isinstance(ref, dict) and ref.get("optional") for ref in source.values())
 
 
 def supervisor_setup(

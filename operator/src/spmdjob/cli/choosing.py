@@ -2,9 +2,9 @@
 
 import re
 
+from spmdjob.access.hosts import at_work
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
-from spmdjob.client.hosts import at_work
 from spmdjob.errors import Invalid
 
 _RANGE = re.compile(r"(\d{1,9})(?:\.\.(\d{1,9}))?")

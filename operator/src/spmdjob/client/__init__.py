@@ -9,12 +9,12 @@
 The names exported here are public. The modules are not.
 """
 
+from spmdjob.access.folding import LogLine
+from spmdjob.access.results import CommandResult
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import Failure, Phase, Status
 from spmdjob.client.blocking import Client
-from spmdjob.client.commands import CommandResult
-from spmdjob.client.folding import LogLine
 from spmdjob.errors import AlreadyExists, ClusterError, Invalid, NotFound, SPMDJobError
 
 __all__ = [

@@ -1,9 +1,7 @@
 """The client's public face. Its calls block, and work in a notebook, whose own loop is running."""
 
-import asyncio
 import contextlib
 import os
-import threading
 import time
 from collections.abc import (
     AsyncIterator,
@@ -17,18 +15,20 @@ from collections.abc import (
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from spmdjob.access.calling import Caller, end_other_tasks, step
+from spmdjob.access.folding import LogLine
+from spmdjob.access.hosts import at_work, select
+from spmdjob.access.lines import Wanted
+from spmdjob.access.results import CommandResult
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.limits import MAX_HOSTS_FOLLOWED
 from spmdjob.api.shape import HostId
 from spmdjob.api_server import ApiError
 from spmdjob.client import bundle, commands, jobs
-from spmdjob.client.commands import CommandResult
 from spmdjob.client.connection import Connection
-from spmdjob.client.folding import LogLine
-from spmdjob.client.hosts import at_work, select
 from spmdjob.client.jobs import Ref
 from spmdjob.client.kubeconfig import log_in
-from spmdjob.client.logs import Logs, Wanted
+from spmdjob.client.logs import Logs
 from spmdjob.errors import ClusterError, Invalid, NotFound
 from spmdjob.manifest.loading import Source, load_job
 
@@ -56,9 +56,7 @@ class Client:
         self.namespace = namespace or self._connection.namespace
         # By UID, jobs seen to end that may be deleted before `wait` is asked for them.
         self._short_lived: dict[str | None, SPMDJob] = {}
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+        self._caller = Caller()
 
     def __enter__(self) -> Self:
         return self
@@ -68,11 +66,9 @@ class Client:
 
     def close(self) -> None:
         """Jobs go on."""
-        if not self._loop.is_closed():
+        if not self._caller.loop.is_closed():
             self._call(self._end())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+            self._caller.close()
 
     def submit(
         self,
@@ -196,25 +192,15 @@ class Client:
         return Ref(job.metadata.namespace or self.namespace, job.name, job.metadata.uid)
 
     def _call(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
-            return future.result()
+            return self._caller.call(work)
         except ApiError as error:
             raise ClusterError(str(error)) from None
-        finally:
-            future.cancel()  # After a KeyboardInterrupt, it is still running.
 
     def _iterate(self, source: AsyncIterator[_Result], timeout: float | None) -> Iterator[_Result]:
         deadline = None if timeout is None else time.monotonic() + timeout
 
-        async def step() -> list[_Result]:
-            try:
-                async with asyncio.timeout_at(deadline):
-                    return [await anext(source)]
-            except StopAsyncIteration:
-                return []
-
-        while found := self._call(step()):
+        while found := self._call(step(source, deadline)):
             (news,) = found
             ended = news if isinstance(news, SPMDJob) and news.has_ended else None
             if ended and ended.spec.ttl_seconds_after_finished is not None:
@@ -224,12 +210,5 @@ class Client:
                 raise TimeoutError
 
     async def _end(self) -> None:
-        # One that was cancelled already may be undoing its work, as an interrupted `submit` does.
-        undoing = [task for task in asyncio.all_tasks() if task.cancelling()]
-        await asyncio.gather(*undoing, return_exceptions=True)
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        await self._loop.shutdown_asyncgens()
+        await end_other_tasks()
         await self._connection.aclose()

@@ -4,10 +4,16 @@ import asyncio
 import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from spmd_supervisor.__main__ import PRINT_STACKS
-from spmd_supervisor.command.stacks import NOTHING_RUNS
+from spmd_supervisor.protocol.setup import PRINT_STACKS
+from spmdjob.access.results import (
+    MAX_OUTPUT,
+    STACKS_SECONDS,
+    TIMED_OUT,
+    CommandResult,
+    as_result,
+    stack_groups,
+)
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import Status
@@ -15,24 +21,11 @@ from spmdjob.api.template import MAIN
 from spmdjob.api_server import ApiError, core_path
 from spmdjob.client.connection import Connection, Refused
 from spmdjob.client.hosts import read_pods
-from spmdjob.decide.failures.stacks import NO_ANSWER, Group, Sight, group_hosts
+from spmdjob.decide.failures.stacks import Group
 from spmdjob.errors import Invalid
 from spmdjob.pods import manifests
 
-TIMED_OUT = "timed out"
-_MAX_OUTPUT = 1024 * 1024
 _STDOUT, _STDERR, _OUTCOME = b"\1", b"\2", b"\3"
-_STACKS_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class CommandResult:
-    exit_code: int | None
-    """None if the command could not be run, or did not end."""
-    stdout: str = ""
-    stderr: str = ""
-    problem: str = ""
-    """Why there is no exit code, or that the output was cut at 1 MiB."""
 
 
 async def run_on_hosts(
@@ -67,17 +60,8 @@ async def read_stacks(
     connection: Connection, job: SPMDJob, hosts: Sequence[HostId], parallel: int
 ) -> list[Group]:
     command = [*manifests.SUPERVISOR, PRINT_STACKS]
-    results = await run_on_hosts(connection, job, hosts, command, parallel, _STACKS_SECONDS)
-
-    def sight(result: CommandResult) -> Sight:
-        if result.exit_code == NOTHING_RUNS:
-            return Sight(absence="is not running the command")
-        if result.exit_code != 0:
-            why = result.problem or result.stderr.strip().rpartition("\n")[2]
-            return Sight(absence=f"{NO_ANSWER} ({why})")
-        return Sight(result.stdout)
-
-    return group_hosts({host: sight(result) for host, result in results.items()})
+    results = await run_on_hosts(connection, job, hosts, command, parallel, STACKS_SECONDS)
+    return stack_groups(results)
 
 
 async def _run(
@@ -100,7 +84,7 @@ async def _run(
         ):
             async for frame in frames:
                 kept = streams.setdefault(frame[:1], bytearray())
-                kept += frame[1 : 2 + _MAX_OUTPUT - len(kept)]
+                kept += frame[1 : 2 + MAX_OUTPUT - len(kept)]
         code, problem = _read_outcome(bytes(streams[_OUTCOME]))
     except TimeoutError:
         problem = TIMED_OUT
@@ -111,10 +95,7 @@ async def _run(
                 "that takes `get` and `create` on pods/exec"
             ) from None
         problem = str(error)
-    if not problem and max(map(len, streams.values())) > _MAX_OUTPUT:
-        problem = "the output was cut at 1 MiB"
-    out, err = (streams[s][:_MAX_OUTPUT].decode(errors="replace") for s in (_STDOUT, _STDERR))
-    return CommandResult(code, out, err, problem)
+    return as_result(code, bytes(streams[_STDOUT]), bytes(streams[_STDERR]), problem)
 
 
 def _read_outcome(said: bytes) -> tuple[int | None, str]:

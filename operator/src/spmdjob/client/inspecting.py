@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator
 
+from spmdjob.access.folding import LogLine
+from spmdjob.access.hosts import select
+from spmdjob.access.lines import Wanted
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.checkup.finding import Finding
 from spmdjob.client.blocking import Client, Hosts
 from spmdjob.client.commands import read_stacks
 from spmdjob.client.examining import Examination
-from spmdjob.client.folding import LogLine
-from spmdjob.client.hosts import read_pods, select
+from spmdjob.client.hosts import read_pods
 from spmdjob.client.jobs import await_no_pods, check_namespace
-from spmdjob.client.logs import Logs, Wanted
+from spmdjob.client.logs import Logs
 from spmdjob.decide.failures.stacks import Group
 from spmdjob.pods.status import Pod
 

@@ -2,71 +2,33 @@
 
 import asyncio
 import contextlib
-import heapq
 import math
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
+from spmd_supervisor.protocol.wording import attempt_mark
+from spmdjob.access.folding import LogLine
+from spmdjob.access.hosts import foremost
+from spmdjob.access.lines import Held, Wanted, last_drawn, merged
 from spmdjob.api.job import SPMDJob
-from spmdjob.api.shape import MAX_HOSTS, HostId
+from spmdjob.api.shape import HostId
 from spmdjob.api.status import Status
 from spmdjob.api_server import ApiError
 from spmdjob.client import jobs
 from spmdjob.client.connection import Connection, Refused
-from spmdjob.client.folding import Folder, LogLine
-from spmdjob.client.hosts import as_pods, foremost, pods_request, read_pods
-from spmdjob.client.pod_log import PodLog, attempt_mark
+from spmdjob.client.hosts import as_pods, pods_request, read_pods
+from spmdjob.client.pod_log import PodLog
 from spmdjob.decide.world import name_hosts
 from spmdjob.pods.status import Pod
 
 _AT_A_TIME = 16
-# How far apart equal lines may be and still be folded. Live, every other line waits that long.
-_PAST_FOLD_SECONDS, _LIVE_FOLD_SECONDS = 5, 1
 _TICK_SECONDS = 0.1
 _RETRY_SECONDS = 1
 # How long after a job has ended its pods' last lines are waited for.
 _LAST_LINES_SECONDS = 10
 _BATCHES_HELD = 64
 _TAIL_GROWTH = 16
-
-
-@dataclass(frozen=True)
-class Wanted:
-    hosts: Sequence[HostId]
-    attempt: int | None = None
-    # The last lines of each host's past.
-    tail: int | None = None
-    fold: bool = True
-    # How many of the hosts are read at a time. Which ones follows the job's members.
-    most: int = MAX_HOSTS
-
-
-class _Held:
-    """Live lines, while they wait to be folded. A change of the job waits as long as a line does,
-    so that it follows what led to it."""
-
-    def __init__(self, hosts: int, *, fold: bool) -> None:
-        self._delay = _LIVE_FOLD_SECONDS if hosts else 0
-        self._lines = Folder(hosts, fold=fold)
-        self._changes = deque[tuple[float, SPMDJob]]()
-
-    def add(self, news: SPMDJob | list[LogLine], now: float) -> None:
-        if isinstance(news, SPMDJob):
-            self._changes.append((now + self._delay, news))
-        else:
-            for line in news:
-                self._lines.add(line, now + self._delay)
-
-    def take(self, now: float) -> Iterator[SPMDJob | list[LogLine]]:
-        while self._changes and self._changes[0][0] <= now:
-            due, job = self._changes.popleft()
-            yield list(self._lines.take(due))
-            yield job
-        if lines := list(self._lines.take(now)):
-            yield lines
 
 
 class Logs:
@@ -110,11 +72,7 @@ class Logs:
         if unread:
             hosts = name_hosts(self._job.name, unread)
             self._connection.remark(f"cannot read the output of {hosts}: {unread[min(unread)]}")
-        folder, merged = Folder(len(each), fold=self._wanted.fold), list[LogLine]()
-        for line in heapq.merge(*each, key=lambda line: line.time):
-            merged += folder.take(line.time)
-            folder.add(line, line.time + _PAST_FOLD_SECONDS)
-        return [*merged, *folder.take(math.inf)]
+        return merged(each, fold=self._wanted.fold)
 
     async def follow(self, *, needed: bool) -> AsyncIterator[SPMDJob | list[LogLine]]:
         """The past, and then lines and changes of the job as they come, until it has ended. Output
@@ -136,7 +94,7 @@ class Logs:
 
     async def _in_order(self) -> AsyncIterator[SPMDJob | list[LogLine]]:
         """The news, until the job has ended and its last lines are in, or an error has come."""
-        held = _Held(len(self._hosts), fold=self._wanted.fold)
+        held = Held(len(self._hosts), fold=self._wanted.fold)
         ending: SPMDJob | Exception | None = None
         give_up = math.inf
         while True:
@@ -251,17 +209,7 @@ class Logs:
         leading = _leading_attempt(status, log.pod, [line for _, line in found])
         log.attempt = max(log.attempt, leading)
         lines = [line for attempt, line in found if self._is_wanted(max(attempt, leading))]
-        lines, tail = _without_old_drawings(lines), self._wanted.tail
-        return lines if tail is None else lines[max(len(lines) - tail, 0) :]
-
-
-def _without_old_drawings(lines: list[LogLine]) -> list[LogLine]:
-    kept, drawn_over = [], False
-    for line in reversed(lines):
-        if not (line.unfinished and drawn_over):
-            kept.append(line)
-        drawn_over = line.goes_on or (drawn_over and not line.unfinished)
-    return kept[::-1]
+        return last_drawn(lines, self._wanted.tail)
 
 
 def _leading_attempt(status: Status, pod: Pod, lines: list[LogLine]) -> int:

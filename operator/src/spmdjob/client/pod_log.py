@@ -1,22 +1,18 @@
 """One pod's log, read in as many requests as it takes, with no line lost or repeated."""
 
-import re
 from collections import Counter, deque
 from collections.abc import AsyncIterator
 from datetime import datetime
 
-from spmd_supervisor.command import redraws
+from spmd_supervisor.protocol.wording import attempt_mark
+from spmdjob.access.folding import LogLine
+from spmdjob.access.lines import as_line
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import format_time
 from spmdjob.api.template import MAIN
 from spmdjob.api_server import Api, core_path
-from spmdjob.client.folding import LogLine
 from spmdjob.pods.status import Pod
 
-# The supervisor writes this before each attempt but the first.
-_MARK = re.compile(r"spmdjob: attempt (\d{1,10}) starts$")
-_BROKEN_OFF = redraws.BREAK.decode().removesuffix("\n")
-_UP = "\x1b[A"
 _LONGEST_LINE = 1024 * 1024
 # A request can start only at a whole second, and the two streams' stamps are not quite in order.
 _OVERLAP_SECONDS = 1
@@ -74,16 +70,4 @@ class PodLog:
             self._recent.popleft()
         if mark := attempt_mark(text):
             self.attempt = mark
-        unfinished = text.endswith(_BROKEN_OFF)
-        text = text.removesuffix(_BROKEN_OFF if unfinished else "\r")
-        if text.startswith("\r") and _UP in text:
-            # A bar below another, as tqdm nests them: the cursor goes back up after each state.
-            unfinished |= text.rstrip("\r").endswith(_UP)
-            text = text.replace(_UP, "")
-        return self.attempt, LogLine((self.pod.id,), text, time, unfinished)
-
-
-def attempt_mark(text: str) -> int | None:
-    """It may follow a line that a killed process left unfinished."""
-    found = _MARK.search(text) if text.endswith(" starts") else None
-    return int(found[1]) if found else None
+        return self.attempt, as_line(self.pod.id, text, time)

@@ -2,10 +2,11 @@
 
 import asyncio
 import dataclasses
+import functools
 import operator
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from spmd_supervisor.protocol import wire
 from spmd_supervisor.protocol.wording import classified
@@ -24,11 +25,28 @@ _FIGURES = {"step", "running_seconds", "quiet_seconds", "longest_step_seconds", 
 _news = operator.attrgetter(*{field.name for field in dataclasses.fields(wire.Report)} - _FIGURES)
 
 
+# Opens a connection to an instance's supervisor, with a protocol from the factory.
+Dial = Callable[[Instance, Callable[[], Connection]], Awaitable[Connection]]
+
+
+async def _by_tcp(instance: Instance, factory: Callable[[], Connection]) -> Connection:
+    assert instance.address is not None
+    loop = asyncio.get_running_loop()
+    return (await loop.create_connection(factory, instance.address, instance.port))[1]
+
+
 class Links:
     """The links of one job, kept in step with its instances."""
 
-    def __init__(self, secret: str, report_seconds: float, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        secret: str,
+        report_seconds: float,
+        on_change: Callable[[], None],
+        dial: Dial = _by_tcp,
+    ) -> None:
         self._secret, self._report_seconds, self._on_change = secret, report_seconds, on_change
+        self._dial = dial
         self._links: dict[str, _Link] = {}
 
     def hosts(self, instances: Iterable[tuple[Instance, Node]]) -> dict[HostId, Host]:
@@ -39,11 +57,9 @@ class Links:
             link, ended = old.pop(instance.uid, None), instance.finished or instance.ending
             # From when it has an address: a backend may take a second more to say that it runs.
             if link is None and instance.address and not ended:
-                address = instance.address, instance.port
+                dial = functools.partial(self._dial, instance)
                 credentials = wire.Credentials(self._secret, instance.uid)
-                link = _Link(
-                    instance.id, address, credentials, self._report_seconds, self._on_change
-                )
+                link = _Link(instance.id, dial, credentials, self._report_seconds, self._on_change)
             if link is None:
                 hosts[instance.id] = Host(instance, node=node)
                 continue
@@ -71,12 +87,12 @@ class _Link:
     def __init__(
         self,
         host_id: HostId,
-        address: tuple[str, int],
+        dial: Callable[[Callable[[], Connection]], Awaitable[Connection]],
         credentials: wire.Credentials,
         report_seconds: float,
         on_change: Callable[[], None],
     ) -> None:
-        self.id, self._address, self._credentials = host_id, address, credentials
+        self.id, self._dial, self._credentials = host_id, dial, credentials
         self._report_seconds, self._on_change = report_seconds, on_change
         self._order = b""
         self._greeted: Connection | None = None
@@ -126,9 +142,7 @@ class _Link:
     async def _converse(self) -> None:
         patience = _DIAL_SECONDS + 3 * self._report_seconds
         async with asyncio.timeout(_DIAL_SECONDS):
-            _, connection = await asyncio.get_running_loop().create_connection(
-                lambda: Connection(patience), *self._address
-            )
+            connection = await self._dial(lambda: Connection(patience))
         try:
             await self._greet(connection)
             self._greeted = connection

@@ -171,7 +171,7 @@ def _prepare(job: SPMDJob, status: Status, world: World) -> Actions:
     pools = placement.slice_pools(status, world)
     # A slice that is moving waits for its old instances to go, or they would draw the new back.
     moving = {instance.id.slice for instance in doomed if placement.is_outdated(instance, status)}
-    moving = moving if world.shape.multi_host_tpu else set()
+    moving = moving if world.has_pools else set()
     # The queue says which nodes an instance is for, and the other instances say which pool.
     unknown = world.queue_problem or world.hosts_problem
     paused = world.cooling_off or backing_off(status, world) or unknown

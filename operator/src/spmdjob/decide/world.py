@@ -222,6 +222,8 @@ class World:
     release: str | None = None
     # For a new job. None on a backend whose hosts need no names.
     names_per_service: int | None = None
+    # Each host has one machine for good, so there is no other node or pool to move to.
+    fixed_nodes: bool = False
     # For a view of part of the job: its slices, and the world that it was taken from.
     only: Sequence[int] | None = None
     source: "World | None" = None
@@ -241,6 +243,11 @@ class World:
             only=sorted(only),
             source=self.whole,
         )
+
+    @property
+    def has_pools(self) -> bool:
+        """Whether a slice's nodes come and go together."""
+        return self.shape.multi_host_tpu and not self.fixed_nodes
 
     @property
     def whole(self) -> "World":

@@ -10,7 +10,13 @@ from spmd_supervisor.protocol.setup import Setup
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId, Shape
 from spmdjob.api.template import declared_env
-from spmdjob.api.variables import ON_THE_CPU, job_variables, supervisor_setup
+from spmdjob.api.variables import (
+    ON_THE_CPU,
+    job_variables,
+    supervisor_setup,
+    values_without_a_cluster,
+)
+from spmdjob.errors import Invalid
 
 _MOST_HOSTS = 32
 _BYTES_PER_HOST = 2**30
@@ -22,7 +28,7 @@ _FOREIGN = ("TPU_", "MEGASCALE_", "PJRT_DEVICE", "JAX_PLATFORM")
 _STALE = ("SPMD_", "JAX_COORDINATOR_", "JAX_LOCAL_DEVICE_IDS", "JAX_NUM_CPU_DEVICES", "CPU_NUM_")
 
 
-class CannotRunLocally(ValueError):
+class CannotRunLocally(Invalid):
     pass
 
 
@@ -96,14 +102,7 @@ def host_setup(
     if shape.mesh_processes > 1:
         env[setting.VARIABLE] = _bridge_setting(job, shape).encode()
     declared = [e for e in declared_env(job.spec) if not e.name.startswith(_FOREIGN)]
-    for entry in declared:
-        if entry.value_from is None:
-            env[entry.name] = entry.value or ""
-        elif entry.name not in caller and not _is_optional(entry.value_from):
-            raise CannotRunLocally(
-                f"{entry.name} takes its value from the cluster; "
-                f"to run here, set it yourself: export {entry.name}=..."
-            )
+    env |= values_without_a_cluster(declared, caller)
     return supervisor_setup(shape, list(injected), declared), env
 
 
@@ -117,7 +116,3 @@ def _bridge_setting(job: SPMDJob, shape: Shape) -> setting.Setting:
         shape.devices_per_host // shape.processes_per_host,
         shape.processes_per_host,
     )
-
-
-def _is_optional(source: Mapping[str, object]) -> bool:
-    return any(isinstance(ref, dict) and ref.get("optional") for ref in source.values())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import math
 import os
 import signal
@@ -11,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from spmd_supervisor.command import failures, islands, processes
+from spmd_supervisor.command import failures, islands, processes, tpu_lock
 from spmd_supervisor.command.child import Child, attempt_folder, spawn
 from spmd_supervisor.command.environment import Copy, altered_identity, prepare
 from spmd_supervisor.command.kept import Kept
@@ -25,13 +24,11 @@ from spmd_supervisor.command.standby.keeping import Standbys
 from spmd_supervisor.joining import meeting
 from spmd_supervisor.protocol import notes, wire
 from spmd_supervisor.protocol.setup import Setup, attempt_variables
-from spmd_supervisor.protocol.wording import classified, one_line
+from spmd_supervisor.protocol.wording import ATTEMPT_STARTS, classified, one_line
 
 # An exit or a noted failure is seen at once. This is how late a step may be.
 _LOOK_SECONDS = 0.5
 _DRAIN_SECONDS = 1.0
-# A killed process leaves it behind, and libtpu then refuses to start.
-_LIBTPU_LOCK = "/tmp/libtpu_lockfile"
 
 
 def copies_for(
@@ -200,7 +197,7 @@ class Attempt:
     async def _mark_the_log(self) -> bool:
         """The mark divides both streams, so it must be out before the command can print."""
         if self.number > 0 and not self._setup.local:
-            self._output.remark(f"attempt {self.number} starts")
+            self._output.remark(ATTEMPT_STARTS.format(self.number))
             await self._output.drain(_DRAIN_SECONDS)
         return not self._stopped
 
@@ -274,9 +271,9 @@ class Attempt:
         while left := processes.of_command(self._processes()):
             processes.send(left, signal.SIGKILL)
             await self._look_within(0.01)
-        if not self._setup.local:
-            with contextlib.suppress(OSError):
-                os.unlink(_LIBTPU_LOCK)
+        # Outside a pod, only a job that has taken the machine's TPU can have left it.
+        if self._setup.listen_fd is None or os.environ.get("PJRT_DEVICE") == "TPU":
+            tpu_lock.clear()
         if await self._output.drain(_DRAIN_SECONDS):
             self._output.end_lines()
             await self._output.drain(_DRAIN_SECONDS)

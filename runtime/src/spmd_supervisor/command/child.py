@@ -25,7 +25,7 @@ Streams = tuple[int, int]
 
 def attempt_folder(setup: Setup) -> tempfile.TemporaryDirectory[str]:
     """In a pod it is in the volume that holds the supervisor, since the image may be read-only."""
-    parent = None if setup.local else notes.VOLUME
+    parent = None if setup.local else setup.scratch or notes.VOLUME
     return tempfile.TemporaryDirectory(prefix=notes.ATTEMPT_PREFIX, dir=parent)
 
 

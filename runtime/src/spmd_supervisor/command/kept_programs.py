@@ -15,7 +15,7 @@ from spmd_supervisor.protocol.setup import SECRET_VARIABLE, Setup
 
 class KeptPrograms:
     def __init__(self, setup: Setup) -> None:
-        parent = tempfile.gettempdir() if setup.local else notes.VOLUME
+        parent = tempfile.gettempdir() if setup.local else setup.scratch or notes.VOLUME
         # What it holds is run, so no other user may guess its name and make it first.
         self._folder = os.path.join(parent, f"spmd-programs-{os.urandom(16).hex()}")
         self._secret_file = self._folder + programs.SECRET_SUFFIX

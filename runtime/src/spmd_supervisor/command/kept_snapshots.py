@@ -37,6 +37,10 @@ class KeptSnapshots:
             except (AttributeError, ImportError, OSError):  # `spmd` warns that it has no memory.
                 self.close()
 
+    @property
+    def holds_any(self) -> bool:
+        return any(os.fstat(buffer).st_size for buffer in self._files[1:])
+
     def variables(self, order: wire.Order, index: int, env: Mapping[str, str]) -> dict[str, str]:
         variables = {_DISTRUST_VARIABLE: "1"} if order.distrust_snapshots else {}
         if self._files:

@@ -18,9 +18,9 @@ _PATIENCE_SECONDS = 3.0
 _SETTLE_SECONDS = 0.1
 
 
-def print_stacks() -> int:
-    """For `spmdjob stacks`, which runs this in the pod, beside the supervisor."""
-    folders = glob.glob(os.path.join(notes.VOLUME, f"{notes.ATTEMPT_PREFIX}*", "*"))
+def print_stacks(scratch: str = notes.VOLUME) -> int:
+    """For `spmdjob stacks`, which runs this on the host, beside the supervisor."""
+    folders = glob.glob(os.path.join(glob.escape(scratch), f"{notes.ATTEMPT_PREFIX}*", "*"))
     folders = [folder for folder in folders if not standby.is_waiting(folder)]
     if not folders:
         return NOTHING_RUNS

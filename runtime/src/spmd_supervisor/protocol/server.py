@@ -34,6 +34,10 @@ class Server:
             self._accept, sock=listener, limit=wire.MAX_ORDER_BYTES
         )
 
+    @property
+    def is_attended(self) -> bool:
+        return bool(self._operators)
+
     def announce(self) -> None:
         for writer in self._operators:
             self._send_report(writer)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 # Passed to the supervisor alone; the command never sees them.
 SECRET_VARIABLE = "SPMD_SUPERVISOR_SECRET"
 POD_UID_VARIABLE = "SPMD_SUPERVISOR_POD_UID"
+# In place of SETUP. The command line of any later release may ask these of a running job's hosts.
+PRINT_STACKS, KEEP = "--stacks", "--keep"
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,14 @@ class Setup:
     # Copies of the command, which divide the devices among them.
     processes: int = 1
     gpus: bool = False
-    # Local mode's socket. It also means that the supervisor must end when its input closes.
+    # Outside a pod, its socket. It also means that the supervisor must end when its input closes.
     listen_fd: int | None = None
+    # Over ssh, the folder for its own files.
+    scratch: str = ""
 
     @property
     def local(self) -> bool:
-        return self.listen_fd is not None
+        return self.listen_fd is not None and not self.scratch
 
     def to_json(self) -> str:
         stated = {name: value for name, value in vars(self).items() if value}

@@ -16,6 +16,9 @@ _ABOUT_A_PEER = re.compile(
 # The exit code for a signal whose number a wrapper has hidden.
 SOME_SIGNAL = 128
 _ABORTED = 128 + signal.SIGABRT
+# A supervisor's remark before each attempt but the first.
+ATTEMPT_STARTS = "attempt {} starts"
+_MARK = re.compile("spmdjob: " + ATTEMPT_STARTS.format(r"(\d{1,10})") + "$")
 
 
 def one_line(text: str) -> str:
@@ -29,6 +32,12 @@ def last_lines(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     return text[-limit:].partition("\n")[2] or text[-limit:]
+
+
+def attempt_mark(text: str) -> int | None:
+    """It may follow a line that a killed process left unfinished."""
+    found = _MARK.search(text) if text.endswith(" starts") else None
+    return int(found[1]) if found else None
 
 
 def classified(failure: wire.Failure) -> wire.Failure:

@@ -7,14 +7,14 @@ from typing import Self
 from rich.console import Console
 from rich.text import Text
 
+from spmdjob.access.folding import LogLine
+from spmdjob.access.hosts import foremost
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.cli import console
 from spmdjob.cli.flags import Where
 from spmdjob.cli.views.bars import Bars, drawn
 from spmdjob.cli.views.words import host_colour, host_list
-from spmdjob.client import LogLine
-from spmdjob.client.hosts import foremost
 from spmdjob.client.inspecting import Inspector
 
 # How much longer than one host's name a list of hosts may be.

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from spmdjob.access.folding import LogLine
+from spmdjob.access.lines import Wanted
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Failure, Status, format_time
@@ -10,8 +12,6 @@ from spmdjob.cli.choosing import choose_hosts
 from spmdjob.cli.flags import Where
 from spmdjob.cli.verbs.connecting import LinePrinter, connect, first_hosts
 from spmdjob.cli.views.words import indented, line
-from spmdjob.client import LogLine
-from spmdjob.client.logs import Wanted
 from spmdjob.decide.failures.cause import blamed, describe
 from spmdjob.errors import Invalid
 

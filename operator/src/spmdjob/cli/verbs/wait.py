@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+from spmdjob.access.lines import Wanted
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.limits import MAX_HOSTS_FOLLOWED
 from spmdjob.api.shape import HostId
@@ -17,7 +18,6 @@ from spmdjob.cli.views import narration
 from spmdjob.cli.views.narration import Verdict
 from spmdjob.cli.views.status import NO_OPERATOR
 from spmdjob.client.inspecting import Inspector
-from spmdjob.client.logs import Wanted
 from spmdjob.errors import NotFound
 
 _OPERATOR_SECONDS = 10

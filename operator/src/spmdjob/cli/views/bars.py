@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from spmdjob.access.folding import LogLine
 from spmdjob.api.shape import HostId
-from spmdjob.client import LogLine
 
 # Where lines cannot be redrawn, a bar is shown after a tenth of its age, so that a long one does
 # not fill a pipeline's log.

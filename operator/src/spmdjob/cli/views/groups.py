@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from rich.text import Text
 
 from spmd.wording import count
+from spmdjob.access.results import TIMED_OUT, CommandResult
 from spmdjob.api.base import Json
 from spmdjob.api.shape import HostId
 from spmdjob.cli import exits
 from spmdjob.cli.views.words import host_list, indented, line
-from spmdjob.client.commands import TIMED_OUT, CommandResult
 from spmdjob.decide.failures.stacks import ANOTHER_THREAD, Group
 
 Results = list[tuple[list[HostId], CommandResult]]

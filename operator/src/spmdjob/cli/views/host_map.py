@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from rich.text import Text
 
+from spmdjob.access.hosts import at_work
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId, Shape
 from spmdjob.api.status import Phase, Status
 from spmdjob.cli.views.words import host_list, line
-from spmdjob.client.hosts import at_work
 from spmdjob.decide.failures.cause import blamed
 from spmdjob.pods.status import Pod
 

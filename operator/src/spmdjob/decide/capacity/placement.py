@@ -32,7 +32,7 @@ def stays(instance: Instance, status: Status) -> bool:
 
 def slice_pools(status: Status, world: World) -> dict[int, str]:
     """A slice has a pool for as long as it has an instance there that is staying."""
-    if not world.shape.multi_host_tpu:
+    if not world.has_pools:
         return {}
     return {
         host_id.slice: pool
@@ -60,7 +60,7 @@ def avoid_pools(status: Status, world: World, slices: Collection[int]) -> Status
 
 def losing_a_node(status: Status, world: World) -> list[int]:
     """Slices that must move, since a multi-host TPU pool goes down whole when it loses a node."""
-    if not world.shape.multi_host_tpu:
+    if not world.has_pools:
         return []
     losing = (host.instance for host in world.hosts.values() if host.loses_its_node(world.now))
     return sorted({instance.id.slice for instance in losing if not is_outdated(instance, status)})
@@ -130,7 +130,7 @@ def move_if_stuck(job: SPMDJob, status: Status, world: World) -> Status:
     overdue = world.now - world.placement_seconds
 
     by_slice: dict[int, list[Instance]] = {}
-    for instance in instances if world.shape.multi_host_tpu else ():
+    for instance in instances if world.has_pools else ():
         by_slice.setdefault(instance.id.slice, []).append(instance)
     stuck = [i for i, own in by_slice.items() if (partly_placed_since(own) or world.now) < overdue]
     if stuck:

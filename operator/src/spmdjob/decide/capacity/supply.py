@@ -102,7 +102,7 @@ def tend(job: SPMDJob, status: Status, world: World, doomed: Collection[HostId])
             update |= {"misfits": note.misfits + 1, "rests_until": world.now + rest}
             giving_back.append(slice_id)
         changed.append(note.model_copy(update=update))
-    if giving_back and world.shape.multi_host_tpu:
+    if giving_back and world.has_pools:
         status = placement.avoid_small_pools(status, world, giving_back)
     return _with_notes(status, changed)
 

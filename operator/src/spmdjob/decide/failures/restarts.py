@@ -68,7 +68,7 @@ def _plan(
     everything = recovery.replace_all or job.spec.restart.mode == "Recreate"
     slices = set(recovery.replace_slices)
     losing = []
-    if world.shape.multi_host_tpu:
+    if world.has_pools:
         losing = placement.losing_a_node(status, world)
         if failure.reason in (reasons.NODE_LOST, reasons.MAINTENANCE) and failure.slice is not None:
             losing.append(failure.slice)
@@ -79,7 +79,7 @@ def _plan(
         if failure.kind is not FailureKind.INFRASTRUCTURE:
             everything |= failure.slice is None
             slices |= {failure.slice} if failure.slice is not None else set()
-        if failure.node and previous and previous.node == failure.node:
+        if failure.node and previous and previous.node == failure.node and not world.fixed_nodes:
             avoided = placement.remember(avoided, [failure.node])
 
     return with_recovery(
