@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict, field_validator, model_validator
 
-from spmdjob.api.base import Json, Model
+from spmdjob.api.base import GROUP, Json, Model
 from spmdjob.api.migration import migrated
 from spmdjob.api.shape import MAX_HOST_NAME
 from spmdjob.api.spec import Spec
@@ -14,6 +14,9 @@ from spmdjob.api.status import Status, Time
 # The job's name is also its Service's, which must be an RFC 1035 label.
 NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 NAME_RULE = "use lower-case letters, digits and '-', start with a letter, and do not end with '-'"
+
+# On a job that runs over ssh: its machines' names, in the order of its hosts.
+MACHINES_ANNOTATION = f"{GROUP}/machines"
 
 
 class Metadata(Model):
@@ -47,6 +50,12 @@ class SPMDJob(Model):
     def uid(self) -> str:
         """A job that no server has stored has a placeholder."""
         return self.metadata.uid or "00000000-0000-0000-0000-000000000000"
+
+    @property
+    def machines(self) -> list[str]:
+        """Empty unless it runs over ssh, where it has no namespace."""
+        stated = (self.metadata.annotations or {}).get(MACHINES_ANNOTATION)
+        return stated.split(",") if stated and self.metadata.namespace is None else []
 
     @property
     def has_ended(self) -> bool:

@@ -20,6 +20,29 @@ class Where:
     namespace: str | None
     context: str | None
     kubeconfig: Path | None
+    ssh: list[str] | None = None
+    tpu_vms: list[str] | None = None
+    python: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.over_ssh and self.names_a_cluster:
+            raise Invalid("a job over ssh has no cluster; drop -n, --context and --kubeconfig")
+
+    @property
+    def over_ssh(self) -> bool:
+        return bool(self.ssh or self.tpu_vms)
+
+    @property
+    def names_a_cluster(self) -> bool:
+        return bool(self.namespace or self.context or self.kubeconfig)
+
+
+@dataclass(frozen=True)
+class Submission:
+    file: str
+    overrides: dict[str, str]
+    code: Path | None
+    replace: bool
 
 
 def verb_first(words: list[str]) -> list[str]:
@@ -93,6 +116,29 @@ Kubeconfig = Annotated[
     typer.Option(
         metavar="FILE",
         help="Default: $KUBECONFIG, then ~/.kube/config, then the pod's own account.",
+    ),
+]
+Ssh = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="MACHINES",
+        help="Use these machines over ssh, and no cluster: vm1,user@vm2, or a file of them.",
+    ),
+]
+TpuVms = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--tpu-vm",
+        metavar="NAME",
+        help="Use this TPU VM over ssh, as gcloud describes it: NAME or ZONE/NAME. "
+        "Give one for each slice.",
+    ),
+]
+Python = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATH",
+        help="Over ssh: the hosts' Python, such as venv/bin/python. Default: python3.",
     ),
 ]
 Hosts = Annotated[

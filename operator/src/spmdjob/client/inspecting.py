@@ -10,6 +10,7 @@ from spmdjob.api.shape import HostId
 from spmdjob.checkup.finding import Finding
 from spmdjob.client.blocking import Client, Hosts
 from spmdjob.client.commands import read_stacks
+from spmdjob.client.connection import Refused
 from spmdjob.client.examining import Examination
 from spmdjob.client.hosts import read_pods
 from spmdjob.client.jobs import await_no_pods, check_namespace
@@ -19,6 +20,10 @@ from spmdjob.pods.status import Pod
 
 
 class Inspector(Client):
+    @property
+    def place(self) -> str:
+        return f"in the namespace {self.namespace}"
+
     def attach(self, job: SPMDJob, wanted: Wanted) -> Iterator[SPMDJob | list[LogLine]]:
         """The job's changes, among its lines."""
         return self._iterate(Logs(self._connection, job, wanted).follow(needed=False), None)
@@ -26,8 +31,12 @@ class Inspector(Client):
     def lines(self, job: SPMDJob, wanted: Wanted, *, follow: bool) -> Iterator[LogLine]:
         return self._lines(job, wanted, follow=follow)
 
-    def pods(self, job: SPMDJob) -> dict[HostId, Pod]:
-        return self._call(read_pods(self._connection, job, select(job, None)))
+    def pods(self, job: SPMDJob) -> dict[HostId, Pod] | None:
+        """None if the caller may not read them."""
+        try:
+            return self._call(read_pods(self._connection, job, select(job, None)))
+        except Refused:
+            return None
 
     def await_no_pods(self, job: SPMDJob) -> None:
         self._call(await_no_pods(self._connection, job))

@@ -42,7 +42,8 @@ def log_in(kubeconfig: str | None, context: str | None) -> Login:
             raise ClusterError(f"cannot use the kubeconfig {paths}: {error}") from None
     if kubeconfig or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
         raise ClusterError(
-            f"there is no kubeconfig at {paths}; set KUBECONFIG, or run the job here with --local"
+            f"there is no kubeconfig at {paths}; set KUBECONFIG, or run the job here with --local, "
+            "or name its machines with --ssh"
         )
     try:
         incluster_config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]

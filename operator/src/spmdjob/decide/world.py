@@ -315,16 +315,16 @@ class World:
 def name_hosts(job_name: str, hosts: Iterable[HostId]) -> str:
     """The first few by name and the rest as a count, so that a message stays short at any size."""
     ordered = sorted(hosts)
-    return _listed([host.name(job_name) for host in ordered[:3]], len(ordered))
+    return listed([host.name(job_name) for host in ordered[:3]], len(ordered))
 
 
 def name_slices(shape: Shape, slices: Iterable[int]) -> str:
     ordered = sorted(slices)
     noun = ("island" if shape.islands else "slice") + "s" * (len(ordered) > 1)
-    return f"{noun} {_listed(list(map(str, ordered[:3])), len(ordered))}"
+    return f"{noun} {listed(list(map(str, ordered[:3])), len(ordered))}"
 
 
-def _listed(names: list[str], total: int) -> str:
+def listed(names: list[str], total: int) -> str:
     if total > len(names):
         names = [*names, f"{total - len(names)} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

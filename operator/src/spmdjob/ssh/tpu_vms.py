@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 from spmdjob.errors import ClusterError, Invalid, SPMDJobError
 from spmdjob.ssh.machine import Machine
+from spmdjob.ssh.settings import ssh_settings
 
 TIMEOUT_SECONDS = 60.0
 # Each gcloud is a large Python process.
@@ -220,7 +221,7 @@ def _machine(
     node: _Node, index: int, label: str, cloud_user: Callable[[str | None], str]
 ) -> Machine:
     address = node.workers[index][-1]
-    settings = _settings(f"{node.vm.user}@{address}" if node.vm.user else address)
+    settings = ssh_settings(f"{node.vm.user}@{address}" if node.vm.user else address)
     [user] = settings["user"]
     chosen = f"{user}@" if node.vm.user or user != pwd.getpwuid(os.getuid()).pw_name else ""
     login = f"gcloud compute tpus tpu-vm ssh {chosen}{node.vm.arguments} --worker={index}"
@@ -242,17 +243,6 @@ def _machine(
         accelerator=node.accelerator,
         login=login,
     )
-
-
-def _settings(destination: str) -> dict[str, list[str]]:
-    """What the user's configuration says, since an option would replace it. Does not connect."""
-    if not (answer := _run("ssh", "-G", "--", destination)) or answer.returncode:
-        said = answer.stderr.strip() if answer else f"`ssh -G {destination}` does not end"
-        raise Invalid(f"ssh cannot read its configuration: {said}")
-    settings: dict[str, list[str]] = {}
-    for keyword, _, value in (line.partition(" ") for line in answer.stdout.splitlines()):
-        settings.setdefault(keyword, []).append(value)
-    return settings
 
 
 def _identities(settings: dict[str, list[str]]) -> list[str]:

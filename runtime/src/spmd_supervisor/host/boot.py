@@ -36,13 +36,14 @@ def _install(folder: str) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _boot(release: str) -> None:
+def _boot(release: str) -> str:
+    """Returns only if there is a problem."""
     if sys.version_info < (3, 9):  # noqa: UP036
         version = sys.version.split()[0]
         fix = "install 3.9 or later, and name it with --python"
-        return _say(f"{PROBLEM}its {sys.executable} is Python {version}; {fix}")
+        return f"its {sys.executable} is Python {version}; {fix}"
     if not os.path.exists("/proc/self/stat"):
-        return _say(f"{PROBLEM}it runs {sys.platform}, and a host must run Linux")
+        return f"it runs {sys.platform}, and a host must run Linux"
     root = os.path.join(os.path.expanduser("~"), ROOT)
     folder = os.path.join(root, "releases", release)
     try:
@@ -52,13 +53,13 @@ def _boot(release: str) -> None:
             _install(folder)
     except OSError as error:
         fix = "free some disk space, or make the folder writable"
-        return _say(f"{PROBLEM}cannot write to {root}: {error.strerror}; {fix}")
+        return f"cannot write to {root}: {error.strerror}; {fix}"
     sys.path.append(folder)
     from spmd_supervisor.host import agent
 
     _say(READY)
-    agent.serve(root)
+    return agent.serve(root)
 
 
 if __name__ == "__main__":
-    _boot(sys.argv[1])
+    _say(PROBLEM + _boot(sys.argv[1]))

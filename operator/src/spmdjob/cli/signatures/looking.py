@@ -18,11 +18,16 @@ def status(
     namespace: flags.Namespace = None,
     context: flags.Context = None,
     kubeconfig: flags.Kubeconfig = None,
+    ssh: flags.Ssh = None,
+    tpu_vms: flags.TpuVms = None,
+    python: flags.Python = None,
 ) -> None:
     """Explain a job: its wait or pace, its failures and its hosts."""
     from spmdjob.cli.verbs.status import show_status
 
-    show_status(Where(namespace, context, kubeconfig), name, watch=watch, as_json=json)
+    show_status(
+        Where(namespace, context, kubeconfig, ssh, tpu_vms, python), name, watch=watch, as_json=json
+    )
 
 
 def list_jobs(
@@ -33,11 +38,18 @@ def list_jobs(
     namespace: flags.Namespace = None,
     context: flags.Context = None,
     kubeconfig: flags.Kubeconfig = None,
+    ssh: flags.Ssh = None,
+    tpu_vms: flags.TpuVms = None,
+    python: flags.Python = None,
 ) -> None:
     """List jobs, oldest first."""
     from spmdjob.cli.verbs.list import show_jobs
 
-    show_jobs(Where(namespace, context, kubeconfig), all_namespaces=all_namespaces, as_json=json)
+    show_jobs(
+        Where(namespace, context, kubeconfig, ssh, tpu_vms, python),
+        all_namespaces=all_namespaces,
+        as_json=json,
+    )
 
 
 def logs(
@@ -69,12 +81,15 @@ def logs(
     namespace: flags.Namespace = None,
     context: flags.Context = None,
     kubeconfig: flags.Kubeconfig = None,
+    ssh: flags.Ssh = None,
+    tpu_vms: flags.TpuVms = None,
+    python: flags.Python = None,
 ) -> None:
     """Show the hosts' output, merged."""
     from spmdjob.cli.verbs.logs import Choice, show_logs
 
     choice = Choice(hosts, slices, culprit, attempt, tail, max_hosts)
-    where = Where(namespace, context, kubeconfig)
+    where = Where(namespace, context, kubeconfig, ssh, tpu_vms, python)
     show_logs(where, name, choice, follow=follow, fold=fold, as_json=json)
 
 
@@ -95,6 +110,9 @@ def execute(
     namespace: flags.Namespace = None,
     context: flags.Context = None,
     kubeconfig: flags.Kubeconfig = None,
+    ssh: flags.Ssh = None,
+    tpu_vms: flags.TpuVms = None,
+    python: flags.Python = None,
 ) -> None:
     """Run a command on all hosts or some, and group equal output.
 
@@ -102,7 +120,7 @@ def execute(
     """
     from spmdjob.cli.verbs.exec import run_command
 
-    where = Where(namespace, context, kubeconfig)
+    where = Where(namespace, context, kubeconfig, ssh, tpu_vms, python)
     raise typer.Exit(run_command(where, name, command, hosts, slices, parallel, timeout, json))
 
 
@@ -118,9 +136,12 @@ def stacks(
     namespace: flags.Namespace = None,
     context: flags.Context = None,
     kubeconfig: flags.Kubeconfig = None,
+    ssh: flags.Ssh = None,
+    tpu_vms: flags.TpuVms = None,
+    python: flags.Python = None,
 ) -> None:
     """Show the hosts' Python stacks, grouped, the odd host first."""
     from spmdjob.cli.verbs.stacks import show_stacks
 
-    where = Where(namespace, context, kubeconfig)
+    where = Where(namespace, context, kubeconfig, ssh, tpu_vms, python)
     show_stacks(where, name, hosts, slices, parallel, all_threads=all_threads, as_json=json)

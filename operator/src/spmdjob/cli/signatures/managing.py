@@ -15,11 +15,16 @@ def suspend(
     namespace: flags.Namespace = None,
     context: flags.Context = None,
     kubeconfig: flags.Kubeconfig = None,
+    ssh: flags.Ssh = None,
+    tpu_vms: flags.TpuVms = None,
+    python: flags.Python = None,
 ) -> None:
     """Give a job's hosts time to save, then free its slices."""
     from spmdjob.cli.verbs.manage import suspend_job
 
-    suspend_job(Where(namespace, context, kubeconfig), name, wait=wait, as_json=json)
+    suspend_job(
+        Where(namespace, context, kubeconfig, ssh, tpu_vms, python), name, wait=wait, as_json=json
+    )
 
 
 def resume(
@@ -31,11 +36,16 @@ def resume(
     namespace: flags.Namespace = None,
     context: flags.Context = None,
     kubeconfig: flags.Kubeconfig = None,
+    ssh: flags.Ssh = None,
+    tpu_vms: flags.TpuVms = None,
+    python: flags.Python = None,
 ) -> None:
     """Start a suspended job again."""
     from spmdjob.cli.verbs.manage import resume_job
 
-    resume_job(Where(namespace, context, kubeconfig), name, slices, as_json=json)
+    resume_job(
+        Where(namespace, context, kubeconfig, ssh, tpu_vms, python), name, slices, as_json=json
+    )
 
 
 def delete(
@@ -47,9 +57,12 @@ def delete(
     namespace: flags.Namespace = None,
     context: flags.Context = None,
     kubeconfig: flags.Kubeconfig = None,
+    ssh: flags.Ssh = None,
+    tpu_vms: flags.TpuVms = None,
+    python: flags.Python = None,
 ) -> None:
     """Delete jobs, with their pods, logs and code."""
     from spmdjob.cli.verbs.manage import delete_jobs
 
-    where = Where(namespace, context, kubeconfig)
+    where = Where(namespace, context, kubeconfig, ssh, tpu_vms, python)
     delete_jobs(where, names, wait=wait, ignore_not_found=ignore_not_found)

@@ -1,5 +1,6 @@
 """The verbs that follow a job to its verdict."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,8 @@ from spmdjob.cli import flags
 from spmdjob.cli.flags import Where
 from spmdjob.errors import Invalid
 
+_USUAL_PORTS = "8600-8607"
+
 
 def run(
     file: flags.File,
@@ -17,7 +20,7 @@ def run(
         typer.Option(
             metavar="DIR",
             help="Send this folder, less what git ignores, to be each host's working directory. "
-            "Up to 8 MiB compressed.",
+            "Up to 64 MiB, and on a cluster 8 MiB compressed.",
         ),
     ] = None,
     settings: flags.Set = None,
@@ -56,22 +59,41 @@ def run(
             help="With --local: take slice N away for as long as a file named N is in this folder.",
         ),
     ] = None,
+    ports: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PORTS",
+            help=f"Over ssh: the TCP ports at which hosts meet. Default: {_USUAL_PORTS}.",
+        ),
+    ] = None,
     namespace: flags.Namespace = None,
     context: flags.Context = None,
     kubeconfig: flags.Kubeconfig = None,
+    ssh: flags.Ssh = None,
+    tpu_vms: flags.TpuVms = None,
+    python: flags.Python = None,
 ) -> None:
     """Run a job, show its output, and wait for it.
 
     Ctrl-C, SIGTERM and --timeout suspend the job, which gives it time to save and frees its slice.
 
-    Exits 0 if it succeeded, 1 if it failed, 2 for bad input, 3 if the cluster is to blame, 4
-    if it never started, 124 if it timed out, and 130 if interrupted.
+    Exits 0 if it succeeded, 1 if it failed, 2 for bad input, 3 if the cluster or a machine is to
+    blame, 4 if it never started, 124 if it timed out, and 130 if interrupted.
     """
-    from spmdjob.cli.verbs.reporting import Report
+    from spmdjob.cli.reaching import dial_early
 
-    report = Report(as_json=json, summary=summary)
-    with report.errors():
-        overrides = flags.overrides(settings)
+    place = (namespace, context, kubeconfig, ssh, tpu_vms, python)
+    with contextlib.ExitStack() as stack:
+        dialled = stack.enter_context(dial_early(ssh, tpu_vms, python, wanted=not local))
+        from spmdjob.cli.verbs.reporting import Report
+
+        report = Report(as_json=json, summary=summary)
+        stack.enter_context(report.errors())
+        where, overrides = Where(*place), flags.overrides(settings)
+        if local and where.over_ssh:
+            raise Invalid("--local runs on this machine; drop it, or --ssh and --tpu-vm")
+        if (ports or python) and not where.over_ssh:
+            raise Invalid("--ports and --python need --ssh or --tpu-vm")
         if local and detach:
             raise Invalid("a local job ends with this command; drop --detach, or --local")
         if detach and timeout:
@@ -89,11 +111,23 @@ def run(
             status = run_local(
                 file, overrides, code, resize, timeout, report, logs=logs, outages=outages
             )
-        else:
-            from spmdjob.cli.verbs.run import Submission, run_on_cluster
+        elif where.over_ssh:
+            from spmdjob.cli.verbs.run_over_ssh import run_over_ssh
 
-            submission = Submission(file, overrides, code, replace)
-            where = Where(namespace, context, kubeconfig)
+            submission = flags.Submission(file, overrides, code, replace)
+            status = run_over_ssh(
+                dialled(),
+                submission,
+                ports or _USUAL_PORTS,
+                timeout,
+                report,
+                detach=detach,
+                logs=logs,
+            )
+        else:
+            from spmdjob.cli.verbs.run import run_on_cluster
+
+            submission = flags.Submission(file, overrides, code, replace)
             status = run_on_cluster(where, submission, timeout, report, detach=detach, logs=logs)
     raise typer.Exit(status)
 
@@ -110,6 +144,9 @@ def wait(
     namespace: flags.Namespace = None,
     context: flags.Context = None,
     kubeconfig: flags.Kubeconfig = None,
+    ssh: flags.Ssh = None,
+    tpu_vms: flags.TpuVms = None,
+    python: flags.Python = None,
 ) -> None:
     """Attach to a job, and exit as `run` does when it ends.
 
@@ -120,6 +157,6 @@ def wait(
 
     report = Report(as_json=json, summary=summary)
     with report.errors():
-        where = Where(namespace, context, kubeconfig)
+        where = Where(namespace, context, kubeconfig, ssh, tpu_vms, python)
         status = wait_for(where, name, timeout, report, logs=logs, tail=tail)
     raise typer.Exit(status)

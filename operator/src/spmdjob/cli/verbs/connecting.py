@@ -1,8 +1,10 @@
-"""What the verbs that use a cluster share: the client, and printing hosts' lines."""
+"""What the verbs that find a job by its name share: the client, and printing hosts' lines."""
 
 import functools
+import signal
+import sys
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.text import Text
@@ -15,19 +17,53 @@ from spmdjob.cli import console
 from spmdjob.cli.flags import Where
 from spmdjob.cli.views.bars import Bars, drawn
 from spmdjob.cli.views.words import host_colour, host_list
-from spmdjob.client.inspecting import Inspector
+from spmdjob.ssh.site import Site, recall
+
+# Each takes a good part of a second to load, and a command needs only one.
+if TYPE_CHECKING:
+    from spmdjob.client.inspecting import Inspector
+    from spmdjob.ssh.client import SshClient
+    from spmdjob.ssh.dialling import Dialling
+
+    Client = Inspector | SshClient
 
 # How much longer than one host's name a list of hosts may be.
 _PREFIX_SLACK = 16
 
 
-def connect(where: Where) -> Inspector:
+def is_over_ssh(where: Where, name: str | None) -> bool:
+    """With no flags, a name that was last run over ssh from this computer means that job."""
+    return where.over_ssh or bool(name and not where.names_a_cluster and recall(name))
+
+
+def connect(where: Where, name: str | None) -> "Client":
+    if not is_over_ssh(where, name):
+        return connect_to_cluster(where)
+    if where.over_ssh or not (site := recall(name or "")):
+        site = Site.named(where.ssh or [], where.tpu_vms or [], where.python)
+    from spmdjob.ssh.dialling import Dialling
+
+    return connect_over_ssh(Dialling(site))
+
+
+def connect_to_cluster(where: Where) -> "Inspector":
+    from spmdjob.client.inspecting import Inspector
+
     return Inspector(
         namespace=where.namespace,
         context=where.context,
         kubeconfig=where.kubeconfig,
         remark=console.remark,
     )
+
+
+def connect_over_ssh(dialling: "Dialling") -> "SshClient":
+    from spmdjob.ssh.client import SshClient
+
+    # So that a command whose terminal is closed can still hand the job over.
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda number, _: sys.exit(128 + number))
+    return SshClient(dialling, console.remark)
 
 
 def first_hosts(job: SPMDJob, hosts: Sequence[HostId], most: int) -> Sequence[HostId]:

@@ -7,7 +7,7 @@ from spmdjob.api.job import SPMDJob
 from spmdjob.checkup.finding import Finding, Result
 from spmdjob.cli import console, exits
 from spmdjob.cli.flags import Where
-from spmdjob.cli.verbs.connecting import connect
+from spmdjob.cli.verbs.connecting import connect_to_cluster
 from spmdjob.cli.verbs.wait import treat_sigterm_as_ctrl_c
 from spmdjob.cli.views.doctor import conclusion, finding_lines
 
@@ -24,7 +24,7 @@ def examine(where: Where, job: SPMDJob | None, probe_seconds: float | None, as_j
     treat_sigterm_as_ctrl_c()
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)  # To remove the test job.
-    with connect(where) as client:
+    with connect_to_cluster(where) as client:
         client.examine(job, probe_seconds, tell)
     with console.even_if_unread():
         if as_json:

@@ -17,7 +17,7 @@ def run_command(
     timeout: float | None,
     as_json: bool,
 ) -> int:
-    with connect(where) as client:
+    with connect(where, name) as client:
         job = client.get(name)
         chosen = choose_hosts(job, hosts, slices, spares=False)
         results = client.exec(job, command, hosts=chosen, parallel=parallel, timeout=timeout)

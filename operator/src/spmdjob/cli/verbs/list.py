@@ -9,7 +9,7 @@ from spmdjob.cli.views.overview import overview
 
 
 def show_jobs(where: Where, *, all_namespaces: bool, as_json: bool) -> None:
-    with connect(where) as client:
+    with connect(where, None) as client:
         jobs = client.jobs(all_namespaces=all_namespaces)
     jobs.sort(key=lambda job: job.metadata.creation_timestamp or 0)
     if as_json:
@@ -19,5 +19,5 @@ def show_jobs(where: Where, *, all_namespaces: bool, as_json: bool) -> None:
     elif jobs:
         console.show(overview(jobs, time.time(), console.width(), namespaces=all_namespaces))
     else:
-        place = "any namespace" if all_namespaces else f"the namespace {client.namespace}"
-        console.remark(f"there are no jobs in {place}")
+        place = "in any namespace" if all_namespaces and not where.over_ssh else client.place
+        console.remark(f"there are no jobs {place}")

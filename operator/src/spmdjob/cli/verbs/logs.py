@@ -31,7 +31,7 @@ def show_logs(
 ) -> None:
     if choice.culprit and (choice.hosts or choice.slices):
         raise Invalid("--culprit chooses the host; drop --host and --slice")
-    with connect(where) as client:
+    with connect(where, name) as client:
         job = client.get(name)
         status, failure = job.status or Status(), None
         if choice.culprit:
@@ -55,7 +55,8 @@ def show_logs(
                 else:
                     printer.print([entry])
     if not printed and choice.tail != 0:
-        console.remark(f"no such output; a pod's log goes with it. {job.name} is {status.phase}")
+        why = "" if job.machines else "; a pod's log goes with it"
+        console.remark(f"no such output{why}. {job.name} is {status.phase}")
         if failure and failure.message:
             console.say(line("The job's status has kept this:") + indented(failure.message))
 

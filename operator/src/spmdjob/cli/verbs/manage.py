@@ -1,19 +1,25 @@
 """`spmdjob suspend`, `resume` and `delete`."""
 
+import contextlib
+from typing import TYPE_CHECKING
+
 from spmdjob.api.job import SPMDJob
 from spmdjob.cli import console
 from spmdjob.cli.flags import Where
-from spmdjob.cli.verbs.connecting import connect
+from spmdjob.cli.verbs.connecting import connect, is_over_ssh
 from spmdjob.cli.views.words import hardware_words, line
 from spmdjob.errors import NotFound
 
+if TYPE_CHECKING:
+    from spmdjob.cli.verbs.connecting import Client
+
 
 def suspend_job(where: Where, name: str, *, wait: bool, as_json: bool) -> None:
-    with connect(where) as client:
-        job = client.suspend(name, wait=False)
+    with connect(where, name) as client:
+        job = client.get(name)
         if wait and not job.has_ended:
             console.remark("the hosts have their grace period to save")
-            job = client.suspend(job, wait=True)
+        job = client.suspend(job, wait=wait)
     if job.has_ended:
         _tell(job, "has ended, and holds no slice", as_json)
     else:
@@ -21,25 +27,30 @@ def suspend_job(where: Where, name: str, *, wait: bool, as_json: bool) -> None:
 
 
 def resume_job(where: Where, name: str, slices: int | None, *, as_json: bool) -> None:
-    with connect(where) as client:
+    with connect(where, name) as client:
         job = client.resume(name, slices=slices)
     _tell(job, f"goes on, with {hardware_words(job.spec.accelerator, job.spec.shape)}", as_json)
 
 
 def delete_jobs(where: Where, names: list[str], *, wait: bool, ignore_not_found: bool) -> None:
-    with connect(where) as client:
+    with contextlib.ExitStack() as stack:
         # All are looked up first, so that a misspelt name deletes none.
-        jobs = []
+        found, clients = [], dict[str | None, "Client"]()
         for name in dict.fromkeys(names):
+            # A cluster's jobs share a client.
+            if (key := name if is_over_ssh(where, name) else None) not in clients:
+                clients[key] = connect(where, name)
+                stack.push(clients[key])
+            client = clients[key]
             try:
-                jobs.append(client.get(name))
+                found.append((client, client.get(name)))
             except NotFound:
                 if not ignore_not_found:
                     raise
-        for job in jobs:
+        for client, job in found:
             client.delete(job, wait=False)
             console.show(line(f"{job.name} is deleted"))
-        for job in jobs if wait else ():
+        for client, job in found if wait else ():
             client.await_no_pods(job)
 
 

@@ -10,6 +10,7 @@ from spmdjob.api.job import SPMDJob
 from spmdjob.cli import console, exits
 from spmdjob.cli.views.narration import Verdict, verdict_lines
 from spmdjob.cli.views.summary import error_summary, job_summary
+from spmdjob.cli.views.words import line
 from spmdjob.errors import Invalid, SPMDJobError
 
 
@@ -41,6 +42,13 @@ class Report:
         if problem := self._append(job_summary(job, verdict)):
             console.remark(problem)
         return verdict.code
+
+    def give_detached(self, job: SPMDJob, command_to_follow: str) -> int:
+        next_step = f"`{command_to_follow}` follows it"
+        code = self.give(job, Verdict(exits.SUCCEEDED, "was submitted", next_step))
+        if not self.as_json:
+            console.show(line(job.name))
+        return code
 
     def _append(self, markdown: str) -> str | None:
         if path := self.summary or os.environ.get("GITHUB_STEP_SUMMARY"):

@@ -2,29 +2,18 @@
 
 import shlex
 import threading
-from dataclasses import dataclass
-from pathlib import Path
 
 from spmdjob.api.job import SPMDJob
-from spmdjob.cli import console, exits
-from spmdjob.cli.flags import Where
-from spmdjob.cli.verbs.connecting import connect
+from spmdjob.cli import console
+from spmdjob.cli.flags import Submission, Where
+from spmdjob.cli.verbs.connecting import connect_to_cluster
 from spmdjob.cli.verbs.reporting import Report
 from spmdjob.cli.verbs.wait import Attached, treat_sigterm_as_ctrl_c
-from spmdjob.cli.views.narration import Verdict
-from spmdjob.cli.views.words import line
 from spmdjob.client import Client, SPMDJobError
 from spmdjob.manifest.loading import load_job
+from spmdjob.ssh import site
 
 _SLOW_SECONDS = 2
-
-
-@dataclass(frozen=True)
-class Submission:
-    file: str
-    overrides: dict[str, str]
-    code: Path | None
-    replace: bool
 
 
 def run_on_cluster(
@@ -39,14 +28,11 @@ def run_on_cluster(
     # First, so that a wrong file is told of with or without a cluster.
     wanted = load_job(submission.file, submission.overrides, remark=console.remark)
     treat_sigterm_as_ctrl_c()
-    with connect(where) as client:
+    with connect_to_cluster(where) as client:
         job = client.submit(wanted, code=submission.code, replace=submission.replace)
+        site.forget(job.name)  # The name now means this job.
         if detach:
-            next_step = f"`{_command('wait', job, where)}` follows it"
-            code = report.give(job, Verdict(exits.SUCCEEDED, "was submitted", next_step))
-            if not report.as_json:
-                console.show(line(job.name))
-            return code
+            return report.give_detached(job, _command("wait", job, where))
         attached = Attached(client, job, report)
         try:
             verdict = attached.until_the_end(timeout, logs=logs, tail=None)

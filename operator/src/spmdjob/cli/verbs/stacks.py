@@ -17,7 +17,7 @@ def show_stacks(
     all_threads: bool,
     as_json: bool,
 ) -> None:
-    with connect(where) as client:
+    with connect(where, name) as client:
         job = client.get(name)
         groups = client.stacks(job, choose_hosts(job, hosts, slices, spares=False), parallel)
     if as_json:

@@ -1,7 +1,8 @@
 """`spmdjob status`."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.live import Live
@@ -12,11 +13,12 @@ from spmdjob.cli import console
 from spmdjob.cli.flags import Where
 from spmdjob.cli.verbs.connecting import connect
 from spmdjob.cli.views.status import status_page
-from spmdjob.client.connection import Refused
-from spmdjob.client.inspecting import Inspector
-from spmdjob.pods.status import Pod
+from spmdjob.decide.world import Instance
 
-_Look = tuple[SPMDJob, dict[HostId, Pod] | None]
+if TYPE_CHECKING:
+    from spmdjob.cli.verbs.connecting import Client
+
+_Look = tuple[SPMDJob, Mapping[HostId, Instance] | None]
 
 _LOOK_SECONDS = 1
 # A large job's pods take long to list. The pause is this many times that, to spare the server.
@@ -24,13 +26,13 @@ _REST_FACTOR = 10
 
 
 def show_status(where: Where, name: str, *, watch: bool, as_json: bool) -> None:
-    with connect(where) as client:
+    with connect(where, name) as client:
         job = client.get(name)
         if as_json:
             for latest in client.watch(job) if watch else [job]:
                 console.show_json(latest.to_json(), one_line=watch)
         elif not watch:
-            console.show(status_page(job, _pods(client, job), time.time(), console.width()))
+            console.show(status_page(job, client.pods(job), time.time(), console.width()))
         elif console.out.is_terminal:
             _keep_on_screen(_looks(client, job))
         else:
@@ -55,20 +57,13 @@ def _print_each_change(looks: Iterator[_Look]) -> None:
             shown = job, pods
 
 
-def _looks(client: Inspector, job: SPMDJob) -> Iterator[_Look]:
+def _looks(client: "Client", job: SPMDJob) -> Iterator[_Look]:
     while True:
         began = time.monotonic()
-        pods = _pods(client, job)
+        pods = client.pods(job)
         took = time.monotonic() - began
         yield job, pods
         if job.has_ended:
             return
         time.sleep(min(max(_LOOK_SECONDS, _REST_FACTOR * took), 30))
         job = client.get(job)
-
-
-def _pods(client: Inspector, job: SPMDJob) -> dict[HostId, Pod] | None:
-    try:
-        return client.pods(job)
-    except Refused:
-        return None

@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from spmdjob.access.lines import Wanted
 from spmdjob.api.job import SPMDJob
@@ -17,19 +18,23 @@ from spmdjob.cli.verbs.reporting import Report
 from spmdjob.cli.views import narration
 from spmdjob.cli.views.narration import Verdict
 from spmdjob.cli.views.status import NO_OPERATOR
-from spmdjob.client.inspecting import Inspector
 from spmdjob.errors import NotFound
+
+if TYPE_CHECKING:
+    from spmdjob.cli.verbs.connecting import Client
 
 _OPERATOR_SECONDS = 10
 # macOS takes no more.
 _LONGEST_ALARM_SECONDS = 10**8
+
+DELETED = Verdict(exits.INTERRUPTED, "was deleted before it had ended")
 
 
 def wait_for(
     where: Where, name: str, timeout: float | None, report: Report, *, logs: bool, tail: int
 ) -> int:
     treat_sigterm_as_ctrl_c()
-    with connect(where) as client:
+    with connect(where, name) as client:
         attached = Attached(client, client.get(name), report)
         try:
             verdict = attached.until_the_end(timeout, logs=logs, tail=tail)
@@ -49,7 +54,7 @@ def _time_out(*_: object) -> None:
 
 
 class Attached:
-    def __init__(self, client: Inspector, job: SPMDJob, report: Report) -> None:
+    def __init__(self, client: "Client", job: SPMDJob, report: Report) -> None:
         self._client, self.job, self._began = client, job, time.monotonic()
         self._lines_to = console.err if report.as_json else console.out
 
@@ -67,7 +72,7 @@ class Attached:
             signal.setitimer(signal.ITIMER_REAL, min(timeout or 0, _LONGEST_ALARM_SECONDS))
             self._follow(Wanted(hosts, tail=tail, most=MAX_HOSTS_FOLLOWED), shown)
         except NotFound:
-            return Verdict(exits.INTERRUPTED, "was deleted before it had ended")
+            return DELETED
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
         return self._ending()

@@ -12,9 +12,9 @@ from spmdjob.api.shape import HostId, Shape
 from spmdjob.api.status import Phase, Status
 from spmdjob.cli.views.words import host_list, line
 from spmdjob.decide.failures.cause import blamed
-from spmdjob.pods.status import Pod
+from spmdjob.decide.world import Instance
 
-_UP, _SPARE, _BLAMED, _STARTING, _WAITING, _LEAVING, _ENDED, _ABSENT = _STATES = (
+_UP, _SPARE, _BLAMED, _STARTING, _WAITING, _LEAVING, _ENDED, _ABSENT, _NOT_STARTED = _STATES = (
     "up",
     "spare",
     "failed first",
@@ -23,9 +23,10 @@ _UP, _SPARE, _BLAMED, _STARTING, _WAITING, _LEAVING, _ENDED, _ABSENT = _STATES =
     "leaving",
     "ended",
     "no pod",
+    "not started",
 )
-_MARKS = dict(zip(_STATES, "●◌✖◐○▽■·", strict=True))
-_COLOURS = ("green", "cyan", "bold red", "cyan", "yellow", "magenta", "blue", "dim")
+_MARKS = dict(zip(_STATES, "●◌✖◐○▽■··", strict=True))
+_COLOURS = ("green", "cyan", "bold red", "cyan", "yellow", "magenta", "blue", "dim", "dim")
 _STYLES = dict(zip(_STATES, _COLOURS, strict=True))
 _WIDEST_ROW = 64
 _ROWS_UNFOLDED = 16
@@ -33,13 +34,17 @@ _NOTES_SHOWN = 6
 _LONGEST_LIST = 60
 
 
-def host_map(job: SPMDJob, pods: Mapping[HostId, Pod], width: int) -> Text:
+def host_map(job: SPMDJob, pods: Mapping[HostId, Instance], width: int) -> Text:
     shape, status = job.spec.shape, job.status or Status()
     islands = (status.of_slice(row.slice) for row in status.islands or ())
     culprits = set(map(_culprit, islands if status.islands else [status]))
-    members = at_work(job)
+    members, absent = at_work(job), _NOT_STARTED if job.machines else _ABSENT
     states = {
-        i: _BLAMED if i in culprits else _state(pods.get(i), is_member=i.slice in members)
+        i: _BLAMED
+        if i in culprits
+        else _state(pods[i], is_member=i.slice in members)
+        if i in pods
+        else absent
         for i in shape.host_ids()
     }
     counts = Counter(states.values())
@@ -73,9 +78,7 @@ def _culprit(status: Status) -> HostId | None:
     return blamed(status.failures[-1]) if current else None
 
 
-def _state(pod: Pod | None, *, is_member: bool) -> str:
-    if pod is None:
-        return _ABSENT
+def _state(pod: Instance, *, is_member: bool) -> str:
     if pod.deleted:
         return _LEAVING
     if pod.finished or pod.ending:
@@ -97,7 +100,7 @@ def _rows(shape: Shape, room: int) -> list[list[HostId]]:
 
 
 def _notes(
-    job_name: str, pods: Mapping[HostId, Pod], states: Mapping[HostId, str], usual: str
+    job_name: str, pods: Mapping[HostId, Instance], states: Mapping[HostId, str], usual: str
 ) -> Text:
     """Names the hosts that differ from most, or that something holds up."""
     groups: dict[tuple[str, str], list[HostId]] = {}

@@ -23,7 +23,9 @@ from spmdjob.decide.capacity.sizing import GREW
 from spmdjob.decide.events import RESTARTED, Event, events_between
 from spmdjob.decide.stages.stopping import STOPPING
 from spmdjob.decide.stages.waiting import INVALID_SPEC, START_TIMEOUT
+from spmdjob.decide.world import listed
 
+_MACHINES_NAMED = 4
 _BY_REASON = {DEADLINE_EXCEEDED: exits.TIMED_OUT, INVALID_SPEC: exits.INVALID}
 _STYLES = {exits.SUCCEEDED: "bold green", exits.INTERRUPTED: "bold yellow"}
 
@@ -50,7 +52,10 @@ def local_opening(job: SPMDJob, shape: Shape) -> Text:
 
 def opening(job: SPMDJob) -> Text:
     hardware = hardware_words(job.spec.accelerator, job.spec.shape)
-    return line(f"{job.name}: {hardware}, in the namespace {job.metadata.namespace}", "bold")
+    place = f"in the namespace {job.metadata.namespace}"
+    if machines := job.machines:
+        place = f"on {listed(machines[:_MACHINES_NAMED], len(machines))}"
+    return line(f"{job.name}: {hardware}, {place}", "bold")
 
 
 def local_event_lines(job: SPMDJob, event: Event) -> Text:
@@ -70,7 +75,7 @@ def change_lines(job: SPMDJob, before: Status, after: Status) -> Text:
     sending = after.phase is Phase.SUSPENDED and not job.spec.suspend
     events = events_between(job.name, before, after)
     text = Text().join(_event_lines(event) for event in events if not sending)
-    if after.phase is Phase.STARTING and before.phase is not Phase.STARTING:
+    if after.phase is Phase.STARTING and before.phase is not Phase.STARTING and not job.machines:
         which = "enough" if job.spec.shape.elastic else "all"
         return line(f"{which} hosts have a node; starting their pods") + text
     return text

@@ -14,7 +14,7 @@ from spmdjob.cli.views.words import PHASE_STYLES, duration, hardware_words, inde
 from spmdjob.decide import attempts
 from spmdjob.decide.edits import NO_PROGRESS, OPERATOR_ERROR, WARNINGS
 from spmdjob.decide.failures.cause import describe
-from spmdjob.pods.status import Pod
+from spmdjob.decide.world import Instance
 
 NO_OPERATOR = (
     "no operator has taken up the job yet; check that one is running, and watches this namespace"
@@ -32,7 +32,7 @@ _BAR = {
 
 def status_page(
     job: SPMDJob,
-    pods: Mapping[HostId, Pod] | None,
+    pods: Mapping[HostId, Instance] | None,
     now: float,
     width: int | None,
     *,

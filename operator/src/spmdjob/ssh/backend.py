@@ -1,0 +1,120 @@
+"""The backend for one job over ssh. Its record is on its machines, and its hosts are keepers."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Callable
+
+from spmdjob.api.job import SPMDJob
+from spmdjob.api.status import Status
+from spmdjob.control.backend import Outdated
+from spmdjob.decide.actions import Actions
+from spmdjob.decide.events import Event
+from spmdjob.decide.world import World
+from spmdjob.ssh import plan
+from spmdjob.ssh.copies import Copies
+from spmdjob.ssh.hosts import Hosts
+
+# News wakes the loop, so this only bounds how late a time limit is noticed.
+_LOOK_SECONDS = 0.5
+_GREETING_SECONDS = 3
+
+Edit = Callable[[SPMDJob], SPMDJob]
+# Whether the caller has seen enough, given the job and whether it is at rest.
+Until = Callable[[SPMDJob, bool], bool]
+
+
+class SshBackend:
+    """It needs the claim, and the loop ends when that is lost, or when no host answers."""
+
+    def __init__(
+        self, copies: Copies, edits: deque[Edit], until: Until, tell: Callable[[SPMDJob], None]
+    ) -> None:
+        self._copies, self._edits, self._until, self._tell = copies, edits, until, tell
+        self.news = asyncio.Event()
+        self.hosts = Hosts(copies, self.news.set)
+        copies.fleet.watchers.add(self.news.set)
+
+    def close(self) -> None:
+        self._copies.fleet.watchers.discard(self.news.set)
+        self.hosts.close()
+
+    async def read(self, *, afresh: bool) -> SPMDJob:
+        self._copies.confirm()
+        while self._edits:
+            await self._copies.store(self._edits[0](self._copies.record.job))
+            self._edits.popleft()
+        return self._copies.record.job
+
+    def observe(self, job: SPMDJob) -> World:
+        return self.hosts.observe(job)
+
+    async def store(self, job: SPMDJob, status: Status) -> SPMDJob:
+        await self.confirm(job)
+        await self._copies.store(stored := job.model_copy(update={"status": status}))
+        self._tell(stored)
+        return stored
+
+    async def confirm(self, job: SPMDJob) -> None:
+        self._copies.confirm()
+        if self._edits:
+            raise Outdated
+
+    def send(self, job: SPMDJob, actions: Actions, world: World) -> None:
+        record = self._copies.record
+        common = plan.addressed(actions.order, min(actions.order.members, default=0), record)
+        own = {i: plan.addressed(order, i, record) for i, order in actions.slice_orders.items()}
+        self.hosts.links.send(lambda host: own.get(host.slice, common))
+
+    async def act(self, job: SPMDJob, actions: Actions, world: World) -> None:
+        for instance in (*actions.delete, *actions.force_delete):
+            self.hosts.end(instance, delete=True)
+        for instance in actions.expire:
+            self.hosts.end(instance, delete=False)
+        for host in actions.create:
+            self.hosts.start(host, (job.status or Status()).of_slice(host.slice))
+
+    async def announce(self, job: SPMDJob, event: Event) -> None:
+        """Whoever is attached finds the events by comparing statuses, as on a cluster."""
+
+    def rest_seconds(self, job: SPMDJob, actions: Actions, world: World) -> float:
+        is_done = not self._edits and self._until(job, actions.at_rest)
+        return math.inf if is_done else _LOOK_SECONDS
+
+    async def pass_failed(self, error: Exception) -> None:
+        raise error
+
+
+class Onlooker(SshBackend):
+    """For one pass, which finds how a job stands that nobody controls, and changes nothing."""
+
+    def __init__(self, copies: Copies) -> None:
+        super().__init__(copies, deque(), lambda *_: True, lambda _: None)
+        self.job = copies.record.job
+
+    async def read(self, *, afresh: bool) -> SPMDJob:
+        def all_heard() -> bool:
+            hosts = self.observe(self.job).hosts.values()
+            return sum(host.connected for host in hosts) >= self._copies.alive
+
+        try:
+            async with asyncio.timeout(_GREETING_SECONDS):
+                while not all_heard():
+                    await self.news.wait()
+                    self.news.clear()
+        except TimeoutError:
+            pass
+        return self.job
+
+    async def store(self, job: SPMDJob, status: Status) -> SPMDJob:
+        self.job = job.model_copy(update={"status": status})
+        return self.job
+
+    async def confirm(self, job: SPMDJob) -> None:
+        pass
+
+    def send(self, job: SPMDJob, actions: Actions, world: World) -> None:
+        pass
+
+    async def act(self, job: SPMDJob, actions: Actions, world: World) -> None:
+        pass

@@ -1,0 +1,147 @@
+"""Reads and writes the hosts' copies of a job's record, so that one controller at a time may act.
+
+A controller first lays a claim, higher than any that it sees, on every host that answers, and only
+then reads the newest record. A host that has a claim refuses writes and requests under a lower one.
+A write counts once one host has it, since a job must be able to go on with a single host left. So
+two controllers can both act only while no host answers both.
+"""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Coroutine
+from typing import Any
+
+from spmdjob.api.job import SPMDJob
+from spmdjob.errors import NotFound
+from spmdjob.ssh.fleet import Fleet, Remote
+from spmdjob.ssh.record import Record, Stamp
+from spmdjob.ssh.troubles import Trouble
+from spmdjob.ssh.tunnel import HostError, Unreachable
+
+# How much longer than the first host's answer the others' are waited for.
+_LATE_SECONDS = 1
+
+
+class Deposed(Exception):
+    """Another controller has claimed the job."""
+
+
+class Copies:
+    def __init__(self, fleet: Fleet, record: Record, *, claimed: bool = False) -> None:
+        self.fleet, self.record, self.uid = fleet, record, record.job.uid
+        self.claim: list[Any] | None = list(record.stamp[:2]) if claimed else None
+        self._putting: dict[Remote, asyncio.Task[bool]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def sights(self) -> dict[Remote, dict[str, Any]]:
+        """Of the hosts that answer, and have this very job."""
+        found = ((remote, remote.sight or {}) for remote in self.fleet.connected)
+        return {remote: sight for remote, sight in found if sight.get("uid") == self.uid}
+
+    @property
+    def is_controlled(self) -> bool:
+        return any(sight["controlled"] for sight in self.sights.values())
+
+    @property
+    def alive(self) -> int:
+        """How many of them have a supervisor."""
+        return sum(sight.get("instance", {}).get("alive", False) for sight in self.sights.values())
+
+    async def refresh(self) -> SPMDJob:
+        """Raises NotFound and HostError."""
+        if not (sights := self.sights):
+            self._raise_absence()
+        holder = max(sights, key=lambda remote: sights[remote]["stamp"])
+        if Stamp(*sights[holder]["stamp"]) > self.record.stamp:
+            found = await holder.ask("record")
+            if found and (record := Record.from_host(found)).job.uid == self.uid:
+                self.record = record
+        return self.record.job
+
+    async def take_control(self) -> None:
+        """Raises Deposed, NotFound and HostError."""
+        claims = (sight["claim"][0] for sight in self.sights.values())
+        self.claim = [max([self.record.stamp.term, *claims]) + 1, secrets.token_hex(8)]
+        try:
+            await self._put_on_all(None)
+            await self.store(await self.refresh())
+        except BaseException:
+            self.claim = None
+            raise
+
+    def confirm(self) -> None:
+        """Also brings a host that has been away up to date. Raises Deposed and NotFound."""
+        if not (sights := self.sights):
+            self._raise_absence()
+        if self.claim is None or any(sight["claim"] > self.claim for sight in sights.values()):
+            self.claim = None
+            raise Deposed
+        for remote, sight in sights.items():
+            is_behind = Stamp(*sight["stamp"]) < self.record.stamp or not sight["controlled"]
+            if is_behind and not self._is_busy(remote):
+                self._putting[remote] = self.in_background(self._put(remote, self.record))
+
+    async def store(self, job: SPMDJob) -> None:
+        if self.claim is None:
+            raise Deposed
+        stamp = Stamp(self.claim[0], self.claim[1], self.record.stamp.serial + 1)
+        # Before it is sent: a host may keep a write whose answer is lost, and no two may be alike.
+        self.record = self.record.model_copy(update={"stamp": stamp, "job": job})
+        await self._put_on_all(self.record)
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _put_on_all(self, record: Record | None) -> None:
+        if not (holders := list(self.sights)):
+            self._raise_absence()
+        prompt = [remote for remote in holders if not self._is_busy(remote)]
+        tasks = {remote: self.in_background(self._put(remote, record)) for remote in holders}
+        self._putting |= tasks
+        for answer in asyncio.as_completed(tasks.values()):
+            if await answer:
+                break
+        else:
+            if self.claim is not None:
+                raise Unreachable(Trouble("no host has taken the job's state"))
+        if prompt:
+            await asyncio.wait([tasks[remote] for remote in prompt], timeout=_LATE_SECONDS)
+        if self.claim is None:
+            raise Deposed
+
+    async def _put(self, remote: Remote, record: Record | None) -> bool:
+        """Whether the host has it."""
+        if (claim := self.claim) is None:
+            return False
+        with contextlib.suppress(HostError):
+            stored = record and record.to_json()
+            if await remote.ask("put", uid=self.uid, claim=claim, record=stored):
+                return True
+            if claim == self.claim:
+                self.claim = None
+        return False
+
+    def _is_busy(self, remote: Remote) -> bool:
+        return remote in self._putting and not self._putting[remote].done()
+
+    def _raise_absence(self) -> None:
+        if self.fleet.connected:
+            raise NotFound(f"{self.record.job.name} has been deleted")
+        raise Unreachable(Trouble("no host answers"))
+
+
+async def newest_record(fleet: Fleet) -> Record | None:
+    """Of the attended name. If hosts have different jobs of that name, the one made last."""
+    newest: dict[str, tuple[list[Any], int]] = {}
+    for remote in fleet.connected:
+        if sight := remote.sight:
+            found = sight["stamp"], remote.index
+            newest[sight["uid"]] = max(newest.get(sight["uid"], found), found)
+    stored = [await fleet.remotes[index].ask("record") for _, index in newest.values()]
+    records = map(Record.from_host, filter(None, stored))
+    return max(records, key=lambda one: one.job.metadata.creation_timestamp or 0, default=None)

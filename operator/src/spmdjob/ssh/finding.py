@@ -1,0 +1,81 @@
+"""Finds jobs on machines, from what the machines hold."""
+
+import contextlib
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from spmdjob.api.job import NAME_PATTERN, SPMDJob
+from spmdjob.api.shape import HostId
+from spmdjob.decide.world import Instance, Obstacle
+from spmdjob.errors import ClusterError, NotFound, SPMDJobError
+from spmdjob.ssh import site
+from spmdjob.ssh.copies import Copies, newest_record
+from spmdjob.ssh.fleet import Fleet, by_host, on_each
+from spmdjob.ssh.hosts import Hosts
+from spmdjob.ssh.record import Record
+from spmdjob.ssh.steward import Steward, check_machines, wrong_machines
+
+
+async def find(fleet: Fleet, name: str) -> Copies:
+    name = name.removeprefix("spmdjob/")
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise NotFound(f"{name!r} cannot be a job's name; `spmdjob list` shows them")
+    await _reach(fleet, name)
+    record = await newest_record(fleet)
+    if record is None or not all(remote.sight for remote in fleet.connected):
+        lacking = [remote for remote in fleet.connected if not remote.sight]
+        held, _ = await on_each(lacking, lambda remote: remote.ask("records"))
+        for other in (Record.from_host(one) for each in held.values() for one in each):
+            if other.job.name == name and other.machines != fleet.site.names:
+                raise wrong_machines(other)
+    if record is not None:
+        check_machines(record, fleet)
+        return Copies(fleet, record)
+    if troubles := fleet.troubles():
+        raise ClusterError(
+            f"no host that answers has a job {name}, and these do not:" + by_host(troubles.items())
+        )
+    site.forget(name, fleet.site)
+    raise NotFound(f"there is no job {name} on {', '.join(fleet.site.names)}")
+
+
+async def find_all(fleet: Fleet, remark: Callable[[str], None]) -> list[SPMDJob]:
+    await _reach(fleet, None)
+    held, errors = await on_each(fleet.connected, lambda remote: remote.ask("records"))
+    if problems := fleet.troubles() | errors:
+        remark("some hosts are left out:" + by_host(problems.items()))
+    records = sorted(
+        (Record.from_host(one) for each in held.values() for one in each), key=lambda r: r.stamp
+    )
+    newest = {record.job.uid: record for record in records}
+    return [await _as_it_stands(fleet, record, remark) for record in newest.values()]
+
+
+async def instances_of(copies: Copies, job: SPMDJob) -> dict[HostId, Instance]:
+    """For showing. One on a machine that does not answer is not known to run."""
+    with contextlib.closing(Hosts(copies, lambda: None)) as hosts:
+        found = hosts.instances(job)
+    for host, remote in zip(job.spec.shape.host_ids(), copies.fleet.remotes, strict=True):
+        if host in found and not remote.connected:
+            why = Obstacle("no answer over ssh", str(remote.trouble))
+            found[host] = replace(found[host], running=False, obstacle=why)
+    return found
+
+
+async def _reach(fleet: Fleet, name: str | None) -> None:
+    await fleet.attend(name, patiently=False)
+    if not fleet.connected:
+        raise ClusterError("no host answers:" + by_host(fleet.troubles().items()))
+
+
+async def _as_it_stands(fleet: Fleet, record: Record, remark: Callable[[str], None]) -> SPMDJob:
+    if record.job.has_ended or len(record.machines) != len(fleet.remotes):
+        return record.job
+    name = record.job.name
+    await on_each(fleet.connected, lambda one: one.ask("attend", name=name, index=one.index))
+    with contextlib.suppress(SPMDJobError):
+        check_machines(record, fleet)
+        if len((copies := Copies(fleet, record)).sights) == len(fleet.connected):
+            return await Steward(copies, remark).preview()
+    return record.job

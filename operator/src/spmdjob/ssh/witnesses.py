@@ -1,0 +1,58 @@
+"""Asks other hosts about one that is silent. The fault may be in this computer's own network."""
+
+import asyncio
+import time
+
+from spmd_supervisor.host.probes import SILENT
+from spmdjob.api.shape import TPU_PORT
+from spmdjob.decide.world import Node
+from spmdjob.ssh.copies import Copies
+from spmdjob.ssh.fleet import Remote, on_each
+
+_EVERY_SECONDS = 4
+_MOST_WITNESSES = 3
+# Long enough for a link between hosts to fail and heal with no harm done.
+_ROUNDS = 2
+_SSH_PORT = 22
+
+
+class Witnesses:
+    def __init__(self, copies: Copies) -> None:
+        self._copies = copies
+        self._asking: dict[Remote, asyncio.Task[None]] = {}
+        self._lost_since: dict[Remote, float] = {}
+
+    def node_of(self, remote: Remote) -> Node:
+        if remote.connected:
+            self._lost_since.pop(remote, None)
+        elif remote not in self._asking or self._asking[remote].done():
+            self._asking[remote] = asyncio.create_task(self._keep_asking(remote))
+        return Node(unready_since=self._lost_since.get(remote))
+
+    def close(self) -> None:
+        for task in self._asking.values():
+            task.cancel()
+
+    async def _keep_asking(self, remote: Remote) -> None:
+        rounds = 0
+        while not remote.connected:
+            rounds = rounds + 1 if await self._is_silent_to_all(remote) else 0
+            if rounds >= _ROUNDS and not remote.connected:
+                self._lost_since.setdefault(remote, time.time())
+            else:
+                self._lost_since.pop(remote, None)
+            await asyncio.sleep(_EVERY_SECONDS)
+
+    async def _is_silent_to_all(self, remote: Remote) -> bool:
+        """Only its own world's hosts are asked, since islands say themselves whom they have lost.
+
+        A refused connection is an answer too. One of the ports has been seen to be open.
+        """
+        record = self._copies.record
+        shape, address = record.job.spec.shape, record.addresses.near[remote.index]
+        size = shape.hosts_per_slice * shape.mesh_slices
+        peers = [one for one in self._copies.sights if one.index // size == remote.index // size]
+        peers.sort(key=lambda one: abs(one.index - remote.index))
+        targets = [(address, port, "") for port in (record.ports[0], TPU_PORT, _SSH_PORT)]
+        said, _ = await on_each(peers[:_MOST_WITNESSES], lambda p: p.ask("probe", targets=targets))
+        return {outcome for outcomes in said.values() for outcome in outcomes} == {SILENT}
