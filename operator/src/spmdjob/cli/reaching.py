@@ -21,7 +21,7 @@ def dial_early(
         from spmdjob.ssh.site import Site
 
         try:
-            dialling = Dialling(Site.named(ssh or [], tpu_vms or [], python))
+            dialling = Dialling(Site.named(ssh or [], tpu_vms or []).with_python(python))
         except SPMDJobError as error:
             problem = error
 

@@ -14,6 +14,7 @@ from spmdjob.ssh.machine import Machine
 from spmdjob.ssh.record import Addresses
 from spmdjob.ssh.routes import Route
 from spmdjob.ssh.settings import ssh_settings
+from spmdjob.ssh.tunnel import HostError
 
 _LOOPBACK = "127.0.0.1"
 _MOST_ADDRESSES = 8
@@ -34,6 +35,7 @@ class Trial:
         self._bound: dict[int, dict[int, int]] = {}
         # By the host and whether it is between islands, and then by the address.
         self._tried: dict[tuple[int, bool], dict[str, dict[Route, str]]] = {}
+        self._stated: dict[tuple[int, bool], str] = {}
         self.problems: list[tuple[Remote, str]] = []
 
     async def run(self, remark: Callable[[str], None]) -> Addresses:
@@ -43,6 +45,7 @@ class Trial:
         for route in self._routes:
             if route.source in self._bound and route.port in self._bound.get(route.target, ()):
                 groups.setdefault((route.target, route.far), []).append(route)
+        await asyncio.gather(*(self._resolve(*key, groups[key]) for key in groups))
         # The likeliest address alone first, since one that leads nowhere takes seconds to fail.
         await self._try({key: self._candidates(*key)[:1] for key in groups}, groups)
         failed = [key for key in groups if not self._is_reached(key)]
@@ -73,10 +76,18 @@ class Trial:
             problem = f"the job needs its TCP port {port} ({why}); end what listens there{other}"
             self.problems.append((remote, problem))
 
+    async def _resolve(self, target: int, far: bool, ways: list[Route]) -> None:
+        """A name is looked up by a peer, since on the host itself it may lead to the loopback."""
+        if (stated := self._remotes[target].machine.address) and (far or not self._shape.islands):
+            peer = self._remotes[max(ways, key=lambda route: route.source != target).source]
+            self._stated[target, far] = stated
+            with contextlib.suppress(HostError):
+                self._stated[target, far] = await peer.ask("resolve", name=stated)
+
     def _candidates(self, target: int, far: bool) -> list[str]:
+        if stated := self._stated.get((target, far)):
+            return [stated]
         machine, own = self._remotes[target].machine, self._own[self._remotes[target]]
-        if machine.address and (far or not self._shape.islands):
-            return [machine.address]
         # Within a world, the frameworks tell each other the addresses that they listen at.
         known = [one for one in machine.known_addresses if far or one in own]
         return list(dict.fromkeys([*known[:1], *own[:1], *known, *own]))[:_MOST_ADDRESSES]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from spmd.wording import count
 from spmd_supervisor.host.occupancy import MARK_VARIABLE
+from spmd_supervisor.joining.addresses import OF_THE_HOST, OF_THE_ISLAND
 from spmd_supervisor.protocol import wire
 from spmdjob.api import accelerators
 from spmdjob.api.base import Json
@@ -115,9 +116,9 @@ def launches(record: Record, users: Mapping[str, str], common: Json) -> list[Jso
 
     def launch(index: int, host: HostId) -> Json:
         injected = job_variables(job, shape, host) | hardware_variables(job.spec, host, near)
-        injected["SPMD_HOST_ADDRESS"] = near[host]
+        injected |= {"SPMD_NODE": record.machines[index], OF_THE_HOST: near[host]}
         if shape.islands:
-            injected["SPMD_ISLAND_ADDRESS"] = addresses.far[index]
+            injected[OF_THE_ISLAND] = addresses.far[index]
         return common | {
             "uid": job.uid,
             "secret": record.secret,

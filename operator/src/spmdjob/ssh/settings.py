@@ -20,7 +20,7 @@ def ssh_settings(destination: str, options: Sequence[str] = ()) -> dict[str, lis
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise Invalid(f"cannot run `ssh -G {destination}`: {error}") from None
+        raise Invalid(f"cannot run ssh to read its configuration: {error}") from None
     if answer.returncode:
         raise Invalid(f"ssh cannot read its configuration: {answer.stderr.strip()}")
     settings: dict[str, list[str]] = {}

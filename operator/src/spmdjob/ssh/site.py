@@ -3,8 +3,9 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote
@@ -12,16 +13,14 @@ from urllib.parse import quote
 from spmdjob.errors import Invalid
 from spmdjob.ssh.machine import Machine
 
-USUAL_PYTHON = "python3"
-
 
 @dataclass(frozen=True)
 class Site:
     machines: tuple[Machine, ...]
-    python: str = USUAL_PYTHON
+    python: str = "python3"
 
     @classmethod
-    def named(cls, ssh: Sequence[str], tpu_vms: Sequence[str], python: str | None) -> Self:
+    def named(cls, ssh: Sequence[str], tpu_vms: Sequence[str]) -> Self:
         if ssh and tpu_vms:
             raise Invalid("--ssh and --tpu-vm both name the hosts; use one of them")
         if tpu_vms:
@@ -32,9 +31,11 @@ class Site:
             from spmdjob.ssh.host_lists import read_machines
 
             machines = read_machines(ssh)
+        return cls(tuple(machines))
+
+    def with_python(self, python: str | None) -> Self:
         # A login starts in the home folder, and ~ would not survive being quoted.
-        python = "./" + python[2:] if python and python.startswith("~/") else python
-        return cls(tuple(machines), python or USUAL_PYTHON)
+        return replace(self, python=re.sub("^~/", "./", python)) if python else self
 
     @property
     def names(self) -> list[str]:

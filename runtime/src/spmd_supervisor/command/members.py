@@ -18,7 +18,7 @@ def member_variables(setup: Setup, env: Mapping[str, str], order: wire.Order) ->
     own, size = int(env["SPMD_SLICE_ID"]), len(order.members)
     rank, in_slice = order.members.index(own), int(env["SPMD_HOSTS_PER_SLICE"]) * setup.processes
     first = rank * in_slice + int(env["SPMD_HOST_ID"]) * setup.processes
-    _, colon, port = env.get(_MEGASCALE_ADDRESS, "").partition(":")
+    _, colon, port = env.get(_MEGASCALE_ADDRESS, "").rpartition("]")[2].partition(":")
     changes = {
         **dict.fromkeys(("SPMD_NUM_SLICES", "MEGASCALE_NUM_SLICES"), str(size)),
         **dict.fromkeys(("SPMD_NUM_PROCESSES", "JAX_NUM_PROCESSES"), str(size * in_slice)),

@@ -13,6 +13,7 @@ from spmd_supervisor.host import occupancy
 from spmd_supervisor.host.folder import JobFolder, Json
 from spmd_supervisor.host.frames import Refused
 from spmd_supervisor.host.keeper import END_SIGNAL
+from spmd_supervisor.joining import addresses
 from spmd_supervisor.protocol import notes
 from spmd_supervisor.protocol.setup import KEEP, POD_UID_VARIABLE, SECRET_VARIABLE
 
@@ -24,6 +25,10 @@ def environment(launch: Json) -> dict[str, str]:
     """The login's, as `ssh HOST COMMAND` would have it, and then the job's."""
     env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
     env.update(launch["env"])
+    # PyTorch's Gloo would listen where the machine's name leads, which on Debian is its loopback.
+    number = addresses.OF_THE_HOST in env and addresses.on_an_interface(env[addresses.OF_THE_HOST])
+    if number and (interface := addresses.interface_with(number)):
+        env.setdefault("GLOO_SOCKET_IFNAME", interface)
     if launch["leads_the_path"]:
         env["PATH"] = os.pathsep.join([os.path.dirname(launch["python"]), env.get("PATH", "")])
     return env

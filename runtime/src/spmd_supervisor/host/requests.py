@@ -102,6 +102,9 @@ class Requests:
     def probe(self, targets: list[tuple[str, int, str]]) -> list[str]:
         return probes.try_all(targets)
 
+    def resolve(self, name: str) -> str:
+        return str(socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)[0][4][0])
+
     def lacking(self, listing: code.Listing) -> list[str]:
         return code.lacking(self._folder, listing)
 

@@ -40,10 +40,10 @@ def connect(where: Where, name: str | None) -> "Client":
     if not is_over_ssh(where, name):
         return connect_to_cluster(where)
     if where.over_ssh or not (site := recall(name or "")):
-        site = Site.named(where.ssh or [], where.tpu_vms or [], where.python)
+        site = Site.named(where.ssh or [], where.tpu_vms or [])
     from spmdjob.ssh.dialling import Dialling
 
-    return connect_over_ssh(Dialling(site))
+    return connect_over_ssh(Dialling(site.with_python(where.python)))
 
 
 def connect_to_cluster(where: Where) -> "Inspector":
