@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.gcloud import Gcloud
 from tests.jobs import eventually, losses, manifest
 from tests.pages import blocks
 from tests.pytorch.hosts import obstacle_to_torch
@@ -23,8 +24,13 @@ def code(rig, job, script):
     return folder
 
 
-def run_on(rig, python):
-    return ["spmdjob", "run", "job.yaml", "--ssh", rig.names, "--code", ".", "--python", python]
+def as_tpu_vms(rig, folder):
+    """Makes the hosts the guide's VMs, and returns a PATH on which gcloud is a stand-in."""
+    gcloud = Gcloud(folder)
+    for name, host in zip("ab", rig.hosts, strict=True):
+        gcloud.add(name, [(host.address, host.laptop_address)])
+        (host.home / "venv").symlink_to(TORCH_PYTHON.parents[1])
+    return gcloud.path("ssh", "spmdjob")
 
 
 @pytest.mark.skipif(obstacle_to_torch() is not None, reason=str(obstacle_to_torch()))
@@ -39,13 +45,15 @@ def test_the_guides_two_vms_end_with_the_same_weights_and_the_losses_of_one(rig,
         "minSlices=2",
     ]
     options = [word for change in changes for word in ("--set", change)]
-    both = rig.laptop.run(*run_on(rig, TORCH_PYTHON), *options, cwd=folder)
+    [shown] = [block for block in blocks("v3-8.md", "sh") if "--tpu-vm" in block]
+    path = as_tpu_vms(rig, tmp_path / "gcloud")
+    both = rig.laptop.run("env", f"PATH={path}", *shown.split(), *options, cwd=folder)
     output = both.stdout + both.stderr
     assert both.returncode == 0, output
     checksums = dict(re.findall(r"island (\d) ends with checksum (\w+)", output))
     assert checksums["0"] == checksums["1"]
 
-    variables = {"PJRT_DEVICE": "CPU", "SPMD_CHECKPOINT_DIR": str(tmp_path)}
+    variables = {"PJRT_DEVICE": "CPU", "SPMD_CHECKPOINT_DIR": str(tmp_path / "plain")}
     command = [TORCH_PYTHON, folder / "train.py", "21"]
     plain = losses(subprocess.check_output(command, env=clean_environment() | variables, text=True))
     assert plain[20] < plain[0] - 1
@@ -99,7 +107,8 @@ def test_an_island_behind_nat_reboots_and_rejoins_uncharged_while_the_other_goes
     )
     folder, log = code(rig, json.dumps(job), COUNTS), rig.laptop.home / "log"
     with log.open("w") as errors:
-        command = [*run_on(rig, JAX_PYTHON), "--json"]
+        command = ["spmdjob", "run", "job.yaml", "--ssh", rig.names, "--code", ".", "--json"]
+        command += ["--python", JAX_PYTHON]
         run = rig.laptop.start(*command, cwd=folder, stdout=subprocess.PIPE, stderr=errors)
 
     def await_mark(name):
