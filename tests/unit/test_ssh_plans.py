@@ -132,7 +132,7 @@ def test_ssh_is_told_nothing_about_host_keys_and_no_name_can_be_an_option():
     [
         (
             255,
-            "Permission denied (tours)\n\n\n1\n2\n3\nssh: connect to host vm port 22: Connection refused",
+            "Permission denied (tours)\n\n\n1\n2\n3\nssh: connect to host vm port 22: refused",
             "is up",
         ),
         (255, "ssh: Could not resolve hostname vm: Name or service not known", "resolve"),
