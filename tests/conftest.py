@@ -18,6 +18,7 @@ pytest.register_assert_rewrite(
     "tests.runtime.agreeing_claims",
     "tests.runtime.averaging_claims",
     "tests.runtime.storage_claims",
+    "tests.ssh.user",
 )
 
 # Collected only when it is named, as `make test-libtpu` does.

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from tests.ssh.user import User
 from tests.sshhosts import Rig, obstacle
 
 
@@ -18,3 +19,13 @@ def make_rig():
 @pytest.fixture
 def rig(make_rig):
     return make_rig(2)
+
+
+@pytest.fixture
+def make_user(make_rig):
+    return lambda hosts, **options: User(make_rig(hosts, **options))
+
+
+@pytest.fixture
+def user(make_user):
+    return make_user(2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import stat
 import sys
@@ -127,6 +128,17 @@ class Host:
     def connections(self):
         """The sshd process of each ssh connection that has logged in."""
         return [p for p in self._namespaces.processes(UID) if p.command.startswith("sshd")]
+
+    def logins(self):
+        return (self._etc / "sshd.log").read_text().count("Accepted publickey")
+
+    def bytes_from_laptop(self):
+        """Since it booted."""
+        return int(self.path("/sys/class/net/eth1/statistics/rx_bytes").read_text())
+
+    def own_pid(self, pid):
+        """What the host calls a process that the test knows by this number."""
+        return int(re.search(r"NSpid:.*\t(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
     def drop_connections(self):
         for process in self.connections():
