@@ -82,7 +82,7 @@ class Hosts:
 
     def end(self, instance: Instance, *, delete: bool) -> None:
         remote, uid = self._remotes[instance.id], instance.uid
-        if not remote.connected:
+        if not self._can_ask(remote):
             self._written_off.add(uid)
             self._on_change()
         elif not (instance.deleted if delete else instance.expired) and uid not in self._ending:
@@ -121,7 +121,9 @@ class Hosts:
         remote, own = self._remotes[host], status.of_slice(host.slice)
         if remote.sight is None:
             instance = instances.never_heard(host, remote.name, own.recovery.wave, self._grace)
-        elif remote.sight.get("uid") == self._copies.uid and "instance" in remote.sight:
+        elif remote.sight.get("uid") != self._copies.uid:
+            instance = instances.wiped(host, remote.name)
+        elif "instance" in remote.sight:
             stated = remote.sight["instance"]
             instance = instances.read_instance(host, remote.name, stated, self._grace)
             # One that gave up waiting counts only for as long as its last report does.
@@ -130,14 +132,17 @@ class Hosts:
                 return None
         else:
             return None
-        if not remote.connected and (instance.uid in self._written_off or instance.deleted):
+        if not self._can_ask(remote) and (instance.uid in self._written_off or instance.deleted):
             return None
         return None if instance.deleted and instance.finished else instance
+
+    def _can_ask(self, remote: Remote) -> bool:
+        return remote.connected and (remote.sight or {}).get("uid") == self._copies.uid
 
     def _as_ssh_sees(self, host: Host) -> Host:
         remote = self._remotes[host.instance.id]
         if host.instance.finished:
-            stated = (remote.sight or {})["instance"]
+            stated = (remote.sight or {}).get("instance", {})
             return replace(host, report=instances.last_report(stated) or host.report)
         if remote.connected:
             return host
@@ -155,8 +160,8 @@ class Hosts:
         remote = self._remotes[host]
         if not remote.connected:
             return f"waiting for {remote.name}: {remote.trouble or 'no answer'}"
-        if (sight := remote.sight or {}).get("uid") != self._copies.uid:
+        if not self._can_ask(remote):
             return f"{remote.name} no longer has the job's files; run it again with --replace"
-        if sight["full"]:
+        if remote.sight and remote.sight["full"]:
             return f"the disk of {remote.name} is full; free some space in its home folder"
         return None

@@ -43,6 +43,13 @@ def never_heard(host: HostId, node: str, wave: int, grace_seconds: float) -> Ins
     return Instance(host, uid, 0, 0, node, running=True, grace_seconds=grace_seconds, wave=wave)
 
 
+def wiped(host: HostId, node: str) -> Instance:
+    """For a machine that answers, and has lost the job's folder."""
+    lost = Evidence(reasons.NODE_LOST, "its machine has lost the job's files", abrupt=True)
+    uid = f"wiped-{host.slice}-{host.host}"
+    return Instance(host, uid, -1, 0, node, finished=True, disruption=lost, ending=lost)
+
+
 def last_report(stated: Json) -> wire.Report | None:
     """That which a supervisor has left on disk."""
     try:

@@ -44,15 +44,14 @@ class Witnesses:
             await asyncio.sleep(_EVERY_SECONDS)
 
     async def _is_silent_to_all(self, remote: Remote) -> bool:
-        """Only its own world's hosts are asked, since islands say themselves whom they have lost.
-
-        A refused connection is an answer too. One of the ports has been seen to be open.
-        """
-        record = self._copies.record
-        shape, address = record.job.spec.shape, record.addresses.near[remote.index]
+        """A refused connection is an answer too. One of the ports has been seen to be open."""
+        record, peers = self._copies.record, list(self._copies.sights)
+        shape, addresses = record.job.spec.shape, record.addresses
         size = shape.hosts_per_slice * shape.mesh_slices
-        peers = [one for one in self._copies.sights if one.index // size == remote.index // size]
-        peers.sort(key=lambda one: abs(one.index - remote.index))
-        targets = [(address, port, "") for port in (record.ports[0], TPU_PORT, _SSH_PORT)]
+        own_world = [one for one in peers if one.index // size == remote.index // size]
+        address = (addresses.near if own_world else addresses.far or addresses.near)[remote.index]
+        peers = sorted(own_world or peers, key=lambda one: abs(one.index - remote.index))
+        ports = (record.ports[0], record.ports[-1], TPU_PORT, _SSH_PORT)
+        targets = [(address, port, "") for port in ports]
         said, _ = await on_each(peers[:_MOST_WITNESSES], lambda p: p.ask("probe", targets=targets))
         return {outcome for outcomes in said.values() for outcome in outcomes} == {SILENT}

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import glob
 import os
-import socket
-import struct
 from collections.abc import Iterator, Mapping
 
 from spmd_supervisor.command import processes, tpu_lock
 from spmd_supervisor.host import occupancy
 from spmd_supervisor.host.folder import Json
+from spmd_supervisor.joining.addresses import interfaces
 
 # A GPU's other files are also held by displays and by the driver's own daemon.
 _DEVICES = {"tpu": ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*"), "gpu": ("/dev/nvidia-uvm",)}
-_SIOCGIFADDR = 0x8915
 _SHOWN = 80
 
 
@@ -49,19 +46,9 @@ def devices(kind: str) -> Json:
 
 def addresses() -> list[str]:
     """First the one at which sshd was reached, which behind a cloud's NAT is the internal one."""
-    found = [*os.environ.get("SSH_CONNECTION", "").split()[2:3], *_interface_addresses()]
+    found = [*os.environ.get("SSH_CONNECTION", "").split()[2:3], *(own for _, own in interfaces())]
     useless = ("127.", "169.254.", "::1", "fe80:")
     return [address for address in dict.fromkeys(found) if not address.startswith(useless)]
-
-
-def _interface_addresses() -> Iterator[str]:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", os.fsencode(name)))
-                yield socket.inet_ntoa(answer[20:24])
-    for row in occupancy.read_word("/proc/net/if_inet6").splitlines():
-        yield socket.inet_ntop(socket.AF_INET6, bytes.fromhex(row.split()[0]))
 
 
 def _open_files(pid: int) -> Iterator[str]:

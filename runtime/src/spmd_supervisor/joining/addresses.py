@@ -11,7 +11,7 @@ import ipaddress
 import socket
 import struct
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 # For the other hosts of its own world, and for other islands.
 OF_THE_HOST, OF_THE_ISLAND = "SPMD_HOST_ADDRESS", "SPMD_ISLAND_ADDRESS"
@@ -57,19 +57,21 @@ def for_gloo(env: Mapping[str, str]) -> str | None:
 
 def interface_with(number: str) -> str | None:
     """The name of the interface, on Linux. PyTorch's Gloo can be given nothing else."""
+    wanted = ipaddress.ip_address(number)
+    return next((name for name, own in interfaces() if ipaddress.ip_address(own) == wanted), None)
+
+
+def interfaces() -> Iterator[tuple[str, str]]:
+    """Each one's name with an address of it, on Linux. Those of IPv4 come first."""
     if sys.platform != "linux":
-        return None
+        return
     import fcntl
 
-    wanted = ipaddress.ip_address(number).packed
-    if ":" in number:
-        with open("/proc/net/if_inet6") as table:
-            rows = [line.split() for line in table]
-        return next((row[-1] for row in rows if row[0] == wanted.hex()), None)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):  # It has no IPv4 address.
                 answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-                if answer[20:24] == wanted:
-                    return name
-    return None
+                yield name, socket.inet_ntoa(answer[20:24])
+    with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
+        for row in map(str.split, table):
+            yield row[-1], socket.inet_ntop(socket.AF_INET6, bytes.fromhex(row[0]))

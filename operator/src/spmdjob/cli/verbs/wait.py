@@ -10,7 +10,7 @@ from spmdjob.access.lines import Wanted
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.limits import MAX_HOSTS_FOLLOWED
 from spmdjob.api.shape import HostId
-from spmdjob.api.status import Status
+from spmdjob.api.status import Phase, Status
 from spmdjob.cli import console, exits
 from spmdjob.cli.flags import Where
 from spmdjob.cli.verbs.connecting import LinePrinter, connect, first_hosts
@@ -93,7 +93,8 @@ class Attached:
         if self.job.has_ended:
             return self._ending()
         status = self.job.status or Status()
-        detail = f"{then}. It was {status.phase}: {status.message or NO_OPERATOR}"
+        was = f". It was {status.phase}: {status.message or NO_OPERATOR}"
+        detail = then + was * (status.phase is not Phase.SUSPENDED or not self.job.machines)
         timed_out = isinstance(error, TimeoutError)
         return narration.cut_short(time.monotonic() - self._began, detail, timed_out=timed_out)
 
