@@ -98,9 +98,9 @@ def _write(place: str, mark: str, content: bytes | None) -> None:
 
 def _mark_of(folder: JobFolder, path: str) -> str | None:
     place = os.path.join(folder.work, path)
-    parent = os.path.normpath(os.path.join(os.path.realpath(folder.work), os.path.dirname(path)))
-    if os.path.realpath(parent) != parent:
-        return None  # The job has put a link in place of a folder. What is behind it is not ours.
+    while path := os.path.dirname(path):
+        if os.path.islink(os.path.join(folder.work, path)):
+            return None  # The job has put a link in place of a folder. What is there is not ours.
     with contextlib.suppress(OSError):
         mode = os.lstat(place).st_mode
         if stat.S_ISDIR(mode):
