@@ -25,7 +25,7 @@ demo-failure: env ## Watch a host raise, and the job explain it and resume
 
 check: lint ## Lint, types and the fast tests, in about three minutes
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m "not slow" \
-	  --ignore tests/cluster --ignore tests/pytorch --ignore tests/jaxes
+	  --ignore tests/cluster --ignore tests/ssh --ignore tests/pytorch --ignore tests/jaxes
 
 test: lint env-jaxes ## Lint, then run every test tier. TESTS=tests/unit runs one
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(TESTS)

@@ -120,12 +120,12 @@ def test_closing_the_terminal_leaves_a_controller_in_the_background(user):
 
 def test_detach_leaves_a_controller_until_the_job_ends_and_interrupting_wait_stops_nothing(user):
     user.run("--detach").ends(0)
-    waiter = user.start("wait", "job")
-    waiter.prints("host 1 begins")
-    press_ctrl_c(waiter)
-    waiter.ends(130)
     user.mark("crash.0.1")
     user.sees_attempt(1)
+    waiter = user.start("wait", "job")
+    waiter.prints("host 1 begins attempt 1")
+    press_ctrl_c(waiter)
+    waiter.ends(130)
     user.mark("end")
     user.sees_nothing_running()
     assert not user.marked("saved.*")

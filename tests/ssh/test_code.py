@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from tests.sshhosts.host import HOME
 
 WORK = ".spmdjob/jobs/job/{}/work"
@@ -38,6 +40,7 @@ def files(folder):
     return {str(path.relative_to(folder)) for path in paths if not path.is_dir()}
 
 
+@pytest.mark.slow
 def test_only_changes_are_sent_and_delete_leaves_what_the_job_made_or_changed(user):
     code, vm1 = write_code(user), user.hosts[1]
     work = vm1.home / WORK.format(1)

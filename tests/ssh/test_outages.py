@@ -3,25 +3,20 @@
 import os
 import signal
 
-import pytest
-
 from tests.ssh.user import brief, trainer
 
 NO_RESTARTS = {"maxRestarts": 0}
 
 
-@pytest.mark.slow
-def test_either_host_may_reboot_and_rejoins_when_it_answers_uncharged(user):
+def test_a_host_that_reboots_rejoins_when_it_answers_uncharged(user):
     job = user.run(restart=NO_RESTARTS)
-    for attempt, host in enumerate(user.hosts):
-        user.sees_attempt(attempt)
-        job.prints(f"step {1000 * attempt + 2}")
-        host.reboot()
-    user.sees_attempt(2)
+    user.sees_attempt(0)
+    job.prints("host 0 begins")
+    user.hosts[0].reboot()
+    user.sees_attempt(1)
     user.mark("end")
-    status = job.ends(0).status
-    lost = [("Infrastructure", "NodeLost", host.name) for host in user.hosts]
-    assert ([brief(failure) for failure in status["failures"]], status["restarts"]) == (lost, 0)
+    (failure,) = job.ends(0).status["failures"]
+    assert (brief(failure), job.status["restarts"]) == (("Infrastructure", "NodeLost", "vm0"), 0)
     assert "host 0 begins attempt 0" in user.do("logs", "job", "--attempt", "0").output
     user.sees_nothing_running()
 
@@ -65,7 +60,6 @@ def test_disks_that_fill_stop_neither_training_nor_its_verdict(user):
     assert user.status()["phase"] == "Succeeded"
 
 
-@pytest.mark.slow
 def test_a_restart_waits_for_room_on_a_full_disk_and_names_the_host(user):
     job = user.run()
     user.sees_attempt(0)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.gcloud import Gcloud
 from tests.jobs import env
-from tests.ssh.user import script, trainer
+from tests.ssh.user import script
 from tests.sshhosts.host import HOME
 
 AWKWARD = [
@@ -128,6 +128,6 @@ def test_a_name_that_is_taken_needs_replace_which_ends_the_job_that_has_it(user)
 def test_a_timeout_suspends_the_job_and_a_deadline_fails_it_and_both_exit_124(user):
     assert user.run("--timeout", "3s").ends(124).status["phase"] == "Suspended"
     user.sees_nothing_running()
-    status = user.run("--replace", command=trainer(), activeDeadlineSeconds=1).ends(124).status
+    status = user.run("--replace", activeDeadlineSeconds=1).ends(124).status
     assert (status["phase"], status["reason"]) == ("Failed", "DeadlineExceeded")
     user.sees_nothing_running()

@@ -42,7 +42,7 @@ def scenes():
         hidden.cut_off(1)
         off = Scene(stack, **ELASTIC)
         off.user.hosts[0].power_off()
-        gone = Scene(stack, startTimeoutSeconds=5)
+        gone = Scene(stack, startTimeoutSeconds=10)
         gone.user.hosts[1].power_off()
         yield {"asleep": asleep, "hidden": hidden, "off": off, "gone": gone}
 

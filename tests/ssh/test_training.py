@@ -36,7 +36,7 @@ with Checkpointer(every=1000, snapshot_every=1) as checkpoints:
             (marks / f"warm.{host}").touch()
             while len(list(marks.glob("warm.*"))) < 2: time.sleep(0.05)
             if host == 1: raise RuntimeError("a bad row")
-        if (attempt, step, host) == (1, 11, 0):
+        if (attempt, step) == (1, 11):
             (marks / "reboot").touch()
             time.sleep(600)
         checkpoints.save(step, weights)

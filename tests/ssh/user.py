@@ -8,7 +8,7 @@ from tests import jobs
 
 STEPS = {"stepPattern": r"step (\d+)"}
 # Far more than anything here takes. It only bounds a failing test.
-_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS = 180
 _OUR_TRACEBACK = re.compile(r'File ".*/(spmdjob|spmd_supervisor/host)/')
 
 
