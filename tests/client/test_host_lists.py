@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from spmdjob.errors import Invalid
-from spmdjob.ssh.host_lists import read_machines
-from spmdjob.ssh.machine import Machine
+from spmdjob.ssh.naming.host_lists import read_machines
+from spmdjob.ssh.naming.machine import Machine
 from tests.pages import blocks
 
 
@@ -212,6 +212,8 @@ def test_the_manuals_file_gives_the_hosts_that_it_says():
 
 
 def test_naming_hosts_loads_no_slow_library():
-    script = "import sys, spmdjob.ssh.host_lists, spmdjob.ssh.tpu_vms; print(*sys.modules)"
+    script = (
+        "import sys, spmdjob.ssh.naming.host_lists, spmdjob.ssh.naming.tpu_vms; print(*sys.modules)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"kubernetes", "pydantic", "rich", "yaml"} & set(loaded)

@@ -10,9 +10,9 @@ import sys
 import pytest
 
 from spmdjob.errors import ClusterError, Invalid
-from spmdjob.ssh import tpu_vms
-from spmdjob.ssh.machine import Machine
-from spmdjob.ssh.tpu_vms import describe
+from spmdjob.ssh.naming import tpu_vms
+from spmdjob.ssh.naming.machine import Machine
+from spmdjob.ssh.naming.tpu_vms import describe
 from tests.gcloud import LOGGED_OUT, PROJECT, ZONE, Gcloud
 
 ONE = [("10.0.0.2", "192.0.2.2")]
@@ -304,7 +304,9 @@ def test_one_message_names_every_vm_that_fails_and_gives_each_cause_once(gcloud)
 def test_gcloud_is_not_left_to_prompt_and_its_warnings_are_not_shown(gcloud):
     gcloud.add("vm", ONE)
     gcloud.set(prompts=True, warning="Updates are available for some Google Cloud CLI components.")
-    script = "from spmdjob.ssh.tpu_vms import describe; print(describe(['vm'])[0].name, input())"
+    script = (
+        "from spmdjob.ssh.naming.tpu_vms import describe; print(describe(['vm'])[0].name, input())"
+    )
     done = subprocess.run([sys.executable, "-c", script], input=b"typed", capture_output=True)
     assert (done.stdout, done.stderr) == (b"vm typed\n", b"")
 

@@ -7,7 +7,7 @@ from tests.sshhosts.host import USER
 
 LOG_IN = """
 import os
-from spmdjob.ssh.tpu_vms import describe
+from spmdjob.ssh.naming.tpu_vms import describe
 [vm] = describe(["vm"])
 os.execvp("ssh", ["ssh", "-oBatchMode=yes", *vm.options, "--", vm.destination, "echo $USER"])
 """

@@ -15,7 +15,7 @@ from spmd_supervisor.host.requests import Requests
 from spmd_supervisor.host.slots import Slot
 from spmd_supervisor.host.unattended import patience
 from spmd_supervisor.protocol import wire
-from spmdjob.ssh.shipment import Shipment
+from spmdjob.ssh.starting.shipment import Shipment
 
 
 @pytest.fixture

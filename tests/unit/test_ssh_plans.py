@@ -9,12 +9,15 @@ from spmd_supervisor.protocol import wire
 from spmdjob.api.shape import HostId
 from spmdjob.api.status import FailureKind
 from spmdjob.errors import Invalid
-from spmdjob.ssh import instances, plan, routes, troubles
-from spmdjob.ssh.machine import Machine
+from spmdjob.ssh import plan
+from spmdjob.ssh.naming.machine import Machine
+from spmdjob.ssh.naming.site import Site, forget, recall, remember
+from spmdjob.ssh.reaching import troubles
+from spmdjob.ssh.reaching.tunnel import command_line
 from spmdjob.ssh.record import Addresses, Record, Stamp
-from spmdjob.ssh.routes import Route
-from spmdjob.ssh.site import Site, forget, recall, remember
-from spmdjob.ssh.tunnel import command_line
+from spmdjob.ssh.running import instances
+from spmdjob.ssh.starting import routes
+from spmdjob.ssh.starting.routes import Route
 from tests.jobs import job
 
 VM = Machine("vm", "ada@vm")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from spmdjob.errors import SPMDJobError
 
 if TYPE_CHECKING:
-    from spmdjob.ssh.dialling import Dialling
+    from spmdjob.ssh.reaching.dialling import Dialling
 
 
 @contextlib.contextmanager
@@ -17,8 +17,8 @@ def dial_early(
     """What is wrong with the machines' names is raised only when they are asked for."""
     dialling, problem = None, SPMDJobError("no machines are named")
     if wanted and (ssh or tpu_vms):
-        from spmdjob.ssh.dialling import Dialling
-        from spmdjob.ssh.site import Site
+        from spmdjob.ssh.naming.site import Site
+        from spmdjob.ssh.reaching.dialling import Dialling
 
         try:
             dialling = Dialling(Site.named(ssh or [], tpu_vms or []).with_python(python))

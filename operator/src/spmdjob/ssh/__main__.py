@@ -9,9 +9,9 @@ import sys
 
 from spmdjob.errors import SPMDJobError
 from spmdjob.ssh import finding
-from spmdjob.ssh.fleet import Fleet
-from spmdjob.ssh.site import Site
-from spmdjob.ssh.steward import Steward, is_at_rest
+from spmdjob.ssh.naming.site import Site
+from spmdjob.ssh.reaching.fleet import Fleet
+from spmdjob.ssh.running.steward import Steward, is_at_rest
 
 # The machines may have been deleted, with the job on them.
 _ALONE_SECONDS = 3 * 24 * 60 * 60

@@ -17,13 +17,14 @@ from spmdjob.api.shape import HostId
 from spmdjob.decide.failures.stacks import Group
 from spmdjob.decide.world import Instance
 from spmdjob.errors import ClusterError, Invalid, NotFound
-from spmdjob.ssh import finding, site
-from spmdjob.ssh.dialling import Dialling
-from spmdjob.ssh.fleet import by_host, on_each
+from spmdjob.ssh import finding
 from spmdjob.ssh.logs import Logs
-from spmdjob.ssh.steward import Steward, has_begun, has_ended, is_at_rest
-from spmdjob.ssh.submitting import Submission, check_free
-from spmdjob.ssh.tunnel import HostError
+from spmdjob.ssh.naming import site
+from spmdjob.ssh.reaching.dialling import Dialling
+from spmdjob.ssh.reaching.fleet import by_host, on_each
+from spmdjob.ssh.reaching.tunnel import HostError
+from spmdjob.ssh.running.steward import Steward, has_begun, has_ended, is_at_rest
+from spmdjob.ssh.starting.submitting import Submission, check_free
 
 _Result = TypeVar("_Result")
 _WATCH_SECONDS = 1

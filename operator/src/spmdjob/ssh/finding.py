@@ -9,12 +9,12 @@ from spmdjob.api.job import NAME_PATTERN, SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.decide.world import Instance, Obstacle
 from spmdjob.errors import ClusterError, NotFound, SPMDJobError
-from spmdjob.ssh import site
-from spmdjob.ssh.copies import Copies, newest_record
-from spmdjob.ssh.fleet import Fleet, by_host, on_each
-from spmdjob.ssh.hosts import Hosts
+from spmdjob.ssh.naming import site
+from spmdjob.ssh.reaching.fleet import Fleet, by_host, on_each
 from spmdjob.ssh.record import Record
-from spmdjob.ssh.steward import Steward, check_machines, wrong_machines
+from spmdjob.ssh.running.copies import Copies, newest_record
+from spmdjob.ssh.running.hosts import Hosts
+from spmdjob.ssh.running.steward import Steward, check_machines, wrong_machines
 
 
 async def find(fleet: Fleet, name: str) -> Copies:

@@ -11,10 +11,10 @@ from spmdjob.access.hosts import foremost
 from spmdjob.access.lines import Held, Wanted, as_line, last_drawn, merged
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
-from spmdjob.ssh.backend import Until
-from spmdjob.ssh.fleet import Remote, by_host, on_each
-from spmdjob.ssh.steward import Steward
-from spmdjob.ssh.tunnel import HostError
+from spmdjob.ssh.reaching.fleet import Remote, by_host, on_each
+from spmdjob.ssh.reaching.tunnel import HostError
+from spmdjob.ssh.running.backend import Until
+from spmdjob.ssh.running.steward import Steward
 
 _TICK_SECONDS = 0.1
 _WAIT_SECONDS = 30

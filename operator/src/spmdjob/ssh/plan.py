@@ -19,7 +19,7 @@ from spmdjob.api.variables import job_variables, supervisor_setup, values_withou
 from spmdjob.errors import Invalid
 from spmdjob.pods.variables import bracketed
 from spmdjob.ssh.hardware import hardware_variables
-from spmdjob.ssh.machine import Machine
+from spmdjob.ssh.naming.machine import Machine
 from spmdjob.ssh.record import Record
 
 _GRACE_SECONDS = 30

@@ -17,13 +17,13 @@ from spmdjob.cli import console
 from spmdjob.cli.flags import Where
 from spmdjob.cli.views.bars import Bars, drawn
 from spmdjob.cli.views.words import host_colour, host_list
-from spmdjob.ssh.site import Site, recall
+from spmdjob.ssh.naming.site import Site, recall
 
 # Each takes a good part of a second to load, and a command needs only one.
 if TYPE_CHECKING:
     from spmdjob.client.inspecting import Inspector
     from spmdjob.ssh.client import SshClient
-    from spmdjob.ssh.dialling import Dialling
+    from spmdjob.ssh.reaching.dialling import Dialling
 
     Client = Inspector | SshClient
 
@@ -41,7 +41,7 @@ def connect(where: Where, name: str | None) -> "Client":
         return connect_to_cluster(where)
     if where.over_ssh or not (site := recall(name or "")):
         site = Site.named(where.ssh or [], where.tpu_vms or [])
-    from spmdjob.ssh.dialling import Dialling
+    from spmdjob.ssh.reaching.dialling import Dialling
 
     return connect_over_ssh(Dialling(site.with_python(where.python)))
 

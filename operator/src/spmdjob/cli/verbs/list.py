@@ -6,9 +6,12 @@ from spmdjob.cli import console
 from spmdjob.cli.flags import Where
 from spmdjob.cli.verbs.connecting import connect
 from spmdjob.cli.views.overview import overview
+from spmdjob.ssh.naming.site import remembered
 
 
 def show_jobs(where: Where, *, all_namespaces: bool, as_json: bool) -> None:
+    if not (where.over_ssh or where.names_a_cluster) and (names := remembered()):
+        console.remark(f"`spmdjob status NAME` shows the jobs run over ssh: {', '.join(names)}")
     with connect(where, None) as client:
         jobs = client.jobs(all_namespaces=all_namespaces)
     jobs.sort(key=lambda job: job.metadata.creation_timestamp or 0)

@@ -11,7 +11,7 @@ from spmdjob.cli.verbs.reporting import Report
 from spmdjob.cli.verbs.wait import Attached, treat_sigterm_as_ctrl_c
 from spmdjob.client import Client, SPMDJobError
 from spmdjob.manifest.loading import load_job
-from spmdjob.ssh import site
+from spmdjob.ssh.naming import site
 
 _SLOW_SECONDS = 2
 

@@ -13,8 +13,8 @@ from spmdjob.cli.verbs.wait import DELETED, Attached, treat_sigterm_as_ctrl_c
 from spmdjob.decide.stages.stopping import PATIENCE_SECONDS
 from spmdjob.manifest.loading import load_job
 from spmdjob.ssh.client import SshClient
-from spmdjob.ssh.dialling import Dialling
 from spmdjob.ssh.plan import grace_seconds
+from spmdjob.ssh.reaching.dialling import Dialling
 
 _SLACK_SECONDS = 10
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
-from spmdjob.ssh.machine import Machine
-from spmdjob.ssh.site import Site
-from spmdjob.ssh.troubles import Trouble
-from spmdjob.ssh.tunnel import HostError, Reply, Tunnel, Unreachable
+from spmdjob.ssh.naming.machine import Machine
+from spmdjob.ssh.naming.site import Site
+from spmdjob.ssh.reaching.troubles import Trouble
+from spmdjob.ssh.reaching.tunnel import HostError, Reply, Tunnel, Unreachable
 
 _Result = TypeVar("_Result")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _REJECTED_PAUSE_SECONDS = 0.25, 3, 60

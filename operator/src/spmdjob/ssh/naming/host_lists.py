@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from spmdjob.errors import Invalid
-from spmdjob.ssh.machine import Machine
+from spmdjob.ssh.naming.machine import Machine
 
 _URI = "ssh://"
 _SSH_PORT = 22

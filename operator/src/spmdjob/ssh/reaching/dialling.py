@@ -1,11 +1,11 @@
-"""A command's connections. This loads little, so that logins can begin before the rest loads."""
+"""A command's connections, in a thread of their own."""
 
 import subprocess
 import sys
 
 from spmdjob.access.calling import Caller, end_other_tasks
-from spmdjob.ssh.fleet import Fleet
-from spmdjob.ssh.site import Site
+from spmdjob.ssh.naming.site import Site
+from spmdjob.ssh.reaching.fleet import Fleet
 
 
 class Dialling:

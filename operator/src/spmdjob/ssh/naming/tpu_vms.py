@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spmdjob.errors import ClusterError, Invalid, SPMDJobError
-from spmdjob.ssh.machine import Machine
-from spmdjob.ssh.settings import ssh_settings
+from spmdjob.ssh.naming.machine import Machine
+from spmdjob.ssh.naming.settings import ssh_settings
 
 TIMEOUT_SECONDS = 60.0
 # Each gcloud is a large Python process.

@@ -6,8 +6,8 @@ import time
 from spmd_supervisor.host.probes import SILENT
 from spmdjob.api.shape import TPU_PORT
 from spmdjob.decide.world import Node
-from spmdjob.ssh.copies import Copies
-from spmdjob.ssh.fleet import Remote, on_each
+from spmdjob.ssh.reaching.fleet import Remote, on_each
+from spmdjob.ssh.running.copies import Copies
 
 _EVERY_SECONDS = 4
 _MOST_WITNESSES = 3

@@ -9,11 +9,11 @@ from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Phase, Status
 from spmdjob.control.loop import Loop
 from spmdjob.errors import Invalid, NotFound
-from spmdjob.ssh.backend import Edit, Onlooker, SshBackend, Until
-from spmdjob.ssh.copies import Copies, Deposed
-from spmdjob.ssh.fleet import Fleet, by_host
+from spmdjob.ssh.reaching.fleet import Fleet, by_host
+from spmdjob.ssh.reaching.tunnel import HostError
 from spmdjob.ssh.record import Record
-from spmdjob.ssh.tunnel import HostError
+from spmdjob.ssh.running.backend import Edit, Onlooker, SshBackend, Until
+from spmdjob.ssh.running.copies import Copies, Deposed
 
 _RETRY_SECONDS = 1
 _QUIET_SECONDS = 3

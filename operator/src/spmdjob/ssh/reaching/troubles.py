@@ -4,7 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from spmdjob.ssh.machine import Machine
+from spmdjob.ssh.naming.machine import Machine
 
 _SSH_FAILED, _NOT_RUNNABLE = 255, (126, 127)
 # sshd drops some connections when many arrive at once, as they do at a jump host.

@@ -11,7 +11,7 @@ from typing import Self
 from urllib.parse import quote
 
 from spmdjob.errors import Invalid
-from spmdjob.ssh.machine import Machine
+from spmdjob.ssh.naming.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Site:
         if ssh and tpu_vms:
             raise Invalid("--ssh and --tpu-vm both name the hosts; use one of them")
         if tpu_vms:
-            from spmdjob.ssh.tpu_vms import describe
+            from spmdjob.ssh.naming.tpu_vms import describe
 
             machines = describe(tpu_vms)
         else:
-            from spmdjob.ssh.host_lists import read_machines
+            from spmdjob.ssh.naming.host_lists import read_machines
 
             machines = read_machines(ssh)
         return cls(tuple(machines))
@@ -65,6 +65,10 @@ def recall(job_name: str) -> Site | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         return Site.from_json(_note(job_name).read_bytes())
     return None
+
+
+def remembered() -> list[str]:
+    return sorted(note.stem for note in _note("").parent.glob("*.json"))
 
 
 def forget(job_name: str, site: Site | None = None) -> None:

@@ -6,8 +6,8 @@ import socket
 from collections.abc import Callable
 
 from spmdjob.control.connection import Connection
-from spmdjob.ssh.fleet import Remote
-from spmdjob.ssh.tunnel import HostError, Unreachable
+from spmdjob.ssh.reaching.fleet import Remote
+from spmdjob.ssh.reaching.tunnel import HostError, Unreachable
 
 _CHUNK = 64 * 1024
 _carrying: set[asyncio.Task[None]] = set()

@@ -15,9 +15,9 @@ from typing import Any, Self
 
 from spmd_supervisor.host import boot, frames
 from spmdjob.errors import ClusterError
-from spmdjob.ssh import release, troubles
-from spmdjob.ssh.machine import Machine
-from spmdjob.ssh.troubles import Trouble
+from spmdjob.ssh.naming.machine import Machine
+from spmdjob.ssh.reaching import release, troubles
+from spmdjob.ssh.reaching.troubles import Trouble
 
 # Nothing here bears on host keys. Many hosts cannot all prompt, nor all forward one port, and a
 # connection that others had come to share could not be ended.

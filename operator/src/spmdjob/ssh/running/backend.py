@@ -12,8 +12,8 @@ from spmdjob.decide.actions import Actions
 from spmdjob.decide.events import Event
 from spmdjob.decide.world import World
 from spmdjob.ssh import plan
-from spmdjob.ssh.copies import Copies
-from spmdjob.ssh.hosts import Hosts
+from spmdjob.ssh.running.copies import Copies
+from spmdjob.ssh.running.hosts import Hosts
 
 # News wakes the loop, so this only bounds how late a time limit is noticed.
 _LOOK_SECONDS = 0.5

@@ -14,11 +14,12 @@ from spmdjob.control.connection import Connection
 from spmdjob.control.links import Links
 from spmdjob.decide.pace import report_seconds
 from spmdjob.decide.world import Host, Instance, Refusal, Terms, World
-from spmdjob.ssh import instances, plan, relay
-from spmdjob.ssh.copies import Copies
-from spmdjob.ssh.fleet import Remote
-from spmdjob.ssh.tunnel import HostError
-from spmdjob.ssh.witnesses import Witnesses
+from spmdjob.ssh import plan
+from spmdjob.ssh.reaching.fleet import Remote
+from spmdjob.ssh.reaching.tunnel import HostError
+from spmdjob.ssh.running import instances, relay
+from spmdjob.ssh.running.copies import Copies
+from spmdjob.ssh.running.witnesses import Witnesses
 
 _TERMS = Terms("supervisor", "ssh does not reach {hosts} ({error}), and keeps trying")
 _RETRY_SECONDS = 2
@@ -148,7 +149,9 @@ class Hosts:
             return host
         why = remote.trouble.what if remote.trouble else "no answer"
         since = min(host.silent_since or remote.silent_since, remote.silent_since)
-        return replace(host, connected=False, silent_since=since, link_error=why)
+        return replace(
+            host, connected=False, silent_since=since, link_error=f"{remote.name}: {why}"
+        )
 
     def _problem(self, host: HostId, has_instance: bool) -> str | None:
         if not has_instance:

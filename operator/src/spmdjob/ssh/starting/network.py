@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from spmdjob.api.shape import Shape
 from spmdjob.errors import Invalid
-from spmdjob.ssh import routes
-from spmdjob.ssh.fleet import Remote, on_each
-from spmdjob.ssh.machine import Machine
+from spmdjob.ssh.naming.machine import Machine
+from spmdjob.ssh.naming.settings import ssh_settings
+from spmdjob.ssh.reaching.fleet import Remote, on_each
+from spmdjob.ssh.reaching.tunnel import HostError
 from spmdjob.ssh.record import Addresses
-from spmdjob.ssh.routes import Route
-from spmdjob.ssh.settings import ssh_settings
-from spmdjob.ssh.tunnel import HostError
+from spmdjob.ssh.starting import routes
+from spmdjob.ssh.starting.routes import Route
 
 _LOOPBACK = "127.0.0.1"
 _MOST_ADDRESSES = 8

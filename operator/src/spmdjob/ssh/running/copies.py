@@ -14,10 +14,10 @@ from typing import Any
 
 from spmdjob.api.job import SPMDJob
 from spmdjob.errors import NotFound
-from spmdjob.ssh.fleet import Fleet, Remote
+from spmdjob.ssh.reaching.fleet import Fleet, Remote
+from spmdjob.ssh.reaching.troubles import Trouble
+from spmdjob.ssh.reaching.tunnel import HostError, Unreachable
 from spmdjob.ssh.record import Record, Stamp
-from spmdjob.ssh.troubles import Trouble
-from spmdjob.ssh.tunnel import HostError, Unreachable
 
 # How much longer than the first host's answer the others' are waited for.
 _LATE_SECONDS = 1

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from spmd_supervisor.command import tpu_lock
 from spmdjob.api.base import Json
-from spmdjob.ssh.fleet import Remote
+from spmdjob.ssh.reaching.fleet import Remote
 
 # For the job's own files and its first lines of output.
 _SPARE_BYTES = 16 * 2**20

@@ -15,13 +15,15 @@ from spmdjob.api.job import MACHINES_ANNOTATION, SPMDJob
 from spmdjob.api.status import Phase, Status
 from spmdjob.api.template import declared_env
 from spmdjob.errors import AlreadyExists, ClusterError
-from spmdjob.ssh import checks, plan, release
-from spmdjob.ssh.copies import Copies, newest_record
-from spmdjob.ssh.fleet import Fleet, Remote, by_host, on_each
-from spmdjob.ssh.network import Trial
+from spmdjob.ssh import plan
+from spmdjob.ssh.reaching import release
+from spmdjob.ssh.reaching.fleet import Fleet, Remote, by_host, on_each
 from spmdjob.ssh.record import Addresses, Record, Stamp
-from spmdjob.ssh.shipment import Shipment
-from spmdjob.ssh.steward import Steward, check_machines
+from spmdjob.ssh.running.copies import Copies, newest_record
+from spmdjob.ssh.running.steward import Steward, check_machines
+from spmdjob.ssh.starting import checks
+from spmdjob.ssh.starting.network import Trial
+from spmdjob.ssh.starting.shipment import Shipment
 
 _UNDO_SECONDS = 5
 

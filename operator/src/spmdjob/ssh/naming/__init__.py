@@ -1,0 +1,1 @@
+"""Which machines the user means. It loads nothing but the standard library."""

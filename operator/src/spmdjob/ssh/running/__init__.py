@@ -1,0 +1,1 @@
+"""The backend of the loop, and which command gets to run it."""
