@@ -142,7 +142,9 @@ def test_a_flood_keeps_its_end_in_bounded_room(folder):
     for number in range(1000):
         writer.write(1, b"%d %s\n" % (number, b"x" * 60_000))
     assert sum(path.stat().st_size for path in Path(folder.path).iterdir()) < 33 * 2**20
-    numbers = [int(line.split()[0]) for line in read_all(folder.logs)]
+    notice, *lines = read_all(folder.logs)
+    assert notice.endswith(b"bytes of output were dropped for room")
+    numbers = [int(line.split()[0]) for line in lines]
     assert numbers == list(range(numbers[0], 1000))
     assert len(numbers) * 60_000 > 16 * 2**20
 
@@ -166,7 +168,8 @@ def installed(tmp_path):
     launch = {"uid": "u", "release": "r", "env": {"SPMD_HOST_MARK": "none of ours"}}
     first = agent(tmp_path)
     first.install(launch, {"stamp": [1, "a", 0]}, {}, {}, zlib.compress(b""))
-    return first
+    yield first
+    first.release([1, "a"])
 
 
 def test_a_later_claim_voids_the_writes_and_starts_of_an_earlier_one(installed, tmp_path):
@@ -176,6 +179,21 @@ def test_a_later_claim_voids_the_writes_and_starts_of_an_earlier_one(installed, 
     installed.start("u", [1, "a"], {"uid": "i"})
     assert installed.record() == {"stamp": [1, "a", 1]}
     assert "instance" not in installed.sight()
+
+
+def test_a_job_is_controlled_from_its_install_until_that_claim_is_released(installed, tmp_path):
+    other = agent(tmp_path)
+    installed.release([0, "earlier"])
+    assert other.sight()["controlled"]
+    installed.release([1, "a"])
+    assert not installed.sight()["controlled"]
+
+
+def test_an_install_that_its_undoing_has_overtaken_leaves_nothing(tmp_path):
+    requests = agent(tmp_path)
+    requests.remove("u", keep_code=False)
+    requests.install({"uid": "u"}, {"stamp": [1, "b", 0]}, {"lib": "d"}, {}, zlib.compress(b""))
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_write_that_arrives_late_does_not_undo_a_newer_one(installed):

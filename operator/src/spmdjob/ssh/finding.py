@@ -8,13 +8,13 @@ from dataclasses import replace
 from spmdjob.api.job import NAME_PATTERN, SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.decide.world import Instance, Obstacle
-from spmdjob.errors import ClusterError, NotFound, SPMDJobError
+from spmdjob.errors import ClusterError, Invalid, NotFound, SPMDJobError
 from spmdjob.ssh.naming import site
 from spmdjob.ssh.reaching.fleet import Fleet, by_host, on_each
 from spmdjob.ssh.record import Record
 from spmdjob.ssh.running.copies import Copies, newest_record
 from spmdjob.ssh.running.hosts import Hosts
-from spmdjob.ssh.running.steward import Steward, check_machines, wrong_machines
+from spmdjob.ssh.running.steward import Steward
 
 
 async def find(fleet: Fleet, name: str) -> Copies:
@@ -28,10 +28,11 @@ async def find(fleet: Fleet, name: str) -> Copies:
         held, _ = await on_each(lacking, lambda remote: remote.ask("records"))
         for other in (Record.from_host(one) for each in held.values() for one in each):
             if other.job.name == name and other.machines != fleet.site.names:
-                raise wrong_machines(other)
+                raise _wrong_machines(other)
     if record is not None:
-        check_machines(record, fleet)
-        return Copies(fleet, record)
+        if not (copies := Copies(fleet, record)).has_the_right_machines:
+            raise _wrong_machines(record)
+        return copies
     if troubles := fleet.troubles():
         raise ClusterError(
             f"no host that answers has a job {name}, and these do not:" + by_host(troubles.items())
@@ -63,6 +64,13 @@ async def instances_of(copies: Copies, job: SPMDJob) -> dict[HostId, Instance]:
     return found
 
 
+def _wrong_machines(record: Record) -> Invalid:
+    return Invalid(
+        f"{record.job.name} was run on {','.join(record.machines)}; name all of those machines, "
+        "in that order"
+    )
+
+
 async def _reach(fleet: Fleet, name: str | None) -> None:
     await fleet.attend(name, patiently=False)
     if not fleet.connected:
@@ -75,7 +83,6 @@ async def _as_it_stands(fleet: Fleet, record: Record, remark: Callable[[str], No
     name = record.job.name
     await on_each(fleet.connected, lambda one: one.ask("attend", name=name, index=one.index))
     with contextlib.suppress(SPMDJobError):
-        check_machines(record, fleet)
-        if len((copies := Copies(fleet, record)).sights) == len(fleet.connected):
+        if (copies := Copies(fleet, record)).has_the_right_machines:
             return await Steward(copies, remark).preview()
     return record.job

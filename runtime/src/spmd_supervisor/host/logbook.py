@@ -72,11 +72,16 @@ def read(prefix: str, position: int, attempt: int | None) -> tuple[int, bytes]:
     files = _files(prefix)
     for (start, path), (following, _) in zip(files, [*files[1:], (None, "")]):
         if following is None or position < following:
-            position = max(position, start)
+            skipped, position = files[0][0] - position, max(position, start)
             data = _content(path, position - start, _READ_BYTES)
             if whole := data[: data.rfind(b"\n") + 1]:
                 lines = (line + b"\n" for line in whole.split(b"\n") if _is_of(line, attempt))
-                return position + len(whole), b"".join(lines)
+                stamp = b" ".join(whole.split(b" ", 2)[:2])
+                notice = b"%s spmdjob: %d bytes of output were dropped for room\n" % (
+                    stamp,
+                    skipped,
+                )
+                return position + len(whole), notice * (skipped > 0) + b"".join(lines)
     return position, b""
 
 

@@ -10,6 +10,7 @@ import contextlib
 import os
 import socket
 import sys
+import threading
 import time
 import zlib
 from typing import Any
@@ -27,7 +28,7 @@ Claim = list[Any]
 
 
 class Requests:
-    CHANGING = frozenset(["attend", "install", "remove", "put", "start", "end"])
+    CHANGING = frozenset(["attend", "install", "remove", "put", "release", "start", "end"])
 
     def __init__(self, root: str) -> None:
         self._root, self._commands = root, Commands()
@@ -38,9 +39,13 @@ class Requests:
         self._listeners: probes.Listeners | None = None
         self._line: socket.socket | None = None
         self._swept: str | None = None
+        # An install that is given up is undone by a `remove`, which must not overtake it.
+        self._installing = threading.Lock()
+        self._removed: set[str] = set()
 
     def close(self) -> None:
         self._commands.close()
+        self._installing.acquire()
 
     def attend(self, name: str, index: int) -> None:
         """The job that later requests are about, and this host's place in it."""
@@ -119,16 +124,26 @@ class Requests:
             raise Refused(f"it has just been given another job {folder.name}")
         for path, size in sizes.items():
             contents[path], offset = whole[offset : offset + size], offset + size
-        os.makedirs(folder.path, 0o700, exist_ok=True)
-        folder.remove()
-        set_aside = code.install(folder, listing, contents)
-        folder.create({**launch, "python": sys.executable, "machine": instances.identity()}, record)
+        launch = {**launch, "python": sys.executable, "machine": instances.identity()}
+        self._claim = record["stamp"][:2]
+        self._control = occupancy.hold(occupancy.control_address(record["stamp"][1]))
+        with self._installing:
+            if launch["uid"] in self._removed:
+                return []
+            os.makedirs(folder.path, 0o700, exist_ok=True)
+            folder.remove()
+            set_aside = code.install(folder, listing, contents)
+            folder.create(launch, record)
         releases.prune(self._root)
         return set_aside
 
     def remove(self, uid: str, keep_code: bool) -> str | None:
         """Returns the folder with what the job has written, if there is any."""
-        folder = self._folder
+        with self._installing:
+            self._removed.add(uid)
+            return self._remove(self._folder, uid, keep_code)
+
+    def _remove(self, folder: JobFolder, uid: str, keep_code: bool) -> str | None:
         if launch := folder.launch():
             if launch["uid"] != uid:
                 return None
@@ -156,6 +171,11 @@ class Requests:
         if claim != self._claim:
             self._claim, self._control = claim, None
         return True
+
+    def release(self, claim: Claim) -> None:
+        """So that another controller may take over, and start the job."""
+        if claim == self._claim:
+            self._claim = self._control = self._lock = None
 
     def start(self, uid: str, claim: Claim, instance: Json) -> None:
         folder = self._folder

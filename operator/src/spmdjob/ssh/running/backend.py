@@ -1,6 +1,7 @@
 """The backend for one job over ssh. Its record is on its machines, and its hosts are keepers."""
 
 import asyncio
+import contextlib
 import math
 from collections import deque
 from collections.abc import Callable
@@ -12,12 +13,15 @@ from spmdjob.decide.actions import Actions
 from spmdjob.decide.events import Event
 from spmdjob.decide.world import World
 from spmdjob.ssh import plan
+from spmdjob.ssh.reaching.troubles import Trouble
+from spmdjob.ssh.reaching.tunnel import Unreachable
 from spmdjob.ssh.running.copies import Copies
 from spmdjob.ssh.running.hosts import Hosts
 
 # News wakes the loop, so this only bounds how late a time limit is noticed.
 _LOOK_SECONDS = 0.5
 _GREETING_SECONDS = 3
+_ASLEEP_SECONDS = 10
 
 Edit = Callable[[SPMDJob], SPMDJob]
 # Whether the caller has seen enough, given the job and whether it is at rest.
@@ -32,12 +36,26 @@ class SshBackend:
     ) -> None:
         self._copies, self._edits, self._until, self._tell = copies, edits, until, tell
         self.news = asyncio.Event()
+        self._observed_at: float | None = None
         self.hosts = Hosts(copies, self.news.set)
         copies.fleet.watchers.add(self.news.set)
 
     def close(self) -> None:
         self._copies.fleet.watchers.discard(self.news.set)
         self.hosts.close()
+
+    async def greet(self) -> None:
+        """Before the first pass, which would otherwise judge the job without its reports."""
+
+        def all_heard() -> bool:
+            hosts = self.hosts.look(self._copies.record.job).values()
+            return sum(host.connected for host in hosts) >= self._copies.alive
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GREETING_SECONDS):
+                while not all_heard():
+                    await self.news.wait()
+                    self.news.clear()
 
     async def read(self, *, afresh: bool) -> SPMDJob:
         self._copies.confirm()
@@ -47,7 +65,12 @@ class SshBackend:
         return self._copies.record.job
 
     def observe(self, job: SPMDJob) -> World:
-        return self.hosts.observe(job)
+        world, before = self.hosts.observe(job), self._observed_at
+        self._observed_at = world.now
+        if before is not None and world.now > before + _ASLEEP_SECONDS:
+            # Connections still seem to be up, and all that they have said is old.
+            raise Unreachable(Trouble("this computer has been asleep"))
+        return world
 
     async def store(self, job: SPMDJob, status: Status) -> SPMDJob:
         await self.confirm(job)
@@ -93,17 +116,7 @@ class Onlooker(SshBackend):
         self.job = copies.record.job
 
     async def read(self, *, afresh: bool) -> SPMDJob:
-        def all_heard() -> bool:
-            hosts = self.observe(self.job).hosts.values()
-            return sum(host.connected for host in hosts) >= self._copies.alive
-
-        try:
-            async with asyncio.timeout(_GREETING_SECONDS):
-                while not all_heard():
-                    await self.news.wait()
-                    self.news.clear()
-        except TimeoutError:
-            pass
+        await self.greet()
         return self.job
 
     async def store(self, job: SPMDJob, status: Status) -> SPMDJob:

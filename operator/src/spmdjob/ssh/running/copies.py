@@ -9,12 +9,12 @@ two controllers can both act only while no host answers both.
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from spmdjob.api.job import SPMDJob
 from spmdjob.errors import NotFound
-from spmdjob.ssh.reaching.fleet import Fleet, Remote
+from spmdjob.ssh.reaching.fleet import Fleet, Remote, on_each
 from spmdjob.ssh.reaching.troubles import Trouble
 from spmdjob.ssh.reaching.tunnel import HostError, Unreachable
 from spmdjob.ssh.record import Record, Stamp
@@ -31,6 +31,8 @@ class Copies:
     def __init__(self, fleet: Fleet, record: Record, *, claimed: bool = False) -> None:
         self.fleet, self.record, self.uid = fleet, record, record.job.uid
         self.claim: list[Any] | None = list(record.stamp[:2]) if claimed else None
+        # A host has a later claim than ours.
+        self._refused = False
         self._putting: dict[Remote, asyncio.Task[bool]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -42,12 +44,27 @@ class Copies:
 
     @property
     def is_controlled(self) -> bool:
-        return any(sight["controlled"] for sight in self.sights.values())
+        sights = self.sights.values()
+        highest = max((sight["claim"] for sight in sights), default=None)
+        return any(sight["controlled"] for sight in sights if sight["claim"] == highest)
 
     @property
     def alive(self) -> int:
         """How many of them have a supervisor."""
         return sum(sight.get("instance", {}).get("alive", False) for sight in self.sights.values())
+
+    def is_a_stranger(self, remote: Remote) -> bool:
+        """It lacks the job, and nothing says that it is the machine that had it."""
+        lacks_it = remote.sight is not None and remote.sight.get("uid") != self.uid
+        return lacks_it and remote.name != self.record.machines[remote.index]
+
+    @property
+    def has_the_right_machines(self) -> bool:
+        """Another computer may know them by other names, so only what is surely wrong counts."""
+        names, known = self.fleet.site.names, self.record.machines
+        if names != known and (len(names) != len(known) or sorted(names) == sorted(known)):
+            return False
+        return not any(map(self.is_a_stranger, self.fleet.remotes))
 
     async def refresh(self) -> SPMDJob:
         """Raises NotFound and HostError."""
@@ -60,23 +77,23 @@ class Copies:
                 self.record = record
         return self.record.job
 
-    async def take_control(self) -> None:
-        """Raises Deposed, NotFound and HostError."""
+    async def take_control(self, edit: Callable[[SPMDJob], SPMDJob]) -> None:
+        """Raises Deposed, NotFound and HostError, after which the claim must be released."""
         claims = (sight["claim"][0] for sight in self.sights.values())
         self.claim = [max([self.record.stamp.term, *claims]) + 1, secrets.token_hex(8)]
-        try:
-            await self._put_on_all(None)
-            await self.store(await self.refresh())
-        except BaseException:
-            self.claim = None
-            raise
+        await self._put_on_all(None)
+        await self.store(edit(await self.refresh()))
+
+    def release(self) -> None:
+        if (claim := self.claim) is not None:
+            self.claim, self._refused = None, False
+            self.in_background(on_each(self.sights, lambda one: one.ask("release", claim=claim)))
 
     def confirm(self) -> None:
         """Also brings a host that has been away up to date. Raises Deposed and NotFound."""
         if not (sights := self.sights):
             self._raise_absence()
         if self.claim is None or any(sight["claim"] > self.claim for sight in sights.values()):
-            self.claim = None
             raise Deposed
         for remote, sight in sights.items():
             is_behind = Stamp(*sight["stamp"]) < self.record.stamp or not sight["controlled"]
@@ -107,11 +124,11 @@ class Copies:
             if await answer:
                 break
         else:
-            if self.claim is not None:
+            if not self._refused:
                 raise Unreachable(Trouble("no host has taken the job's state"))
         if prompt:
             await asyncio.wait([tasks[remote] for remote in prompt], timeout=_LATE_SECONDS)
-        if self.claim is None:
+        if self._refused:
             raise Deposed
 
     async def _put(self, remote: Remote, record: Record | None) -> bool:
@@ -122,8 +139,7 @@ class Copies:
             stored = record and record.to_json()
             if await remote.ask("put", uid=self.uid, claim=claim, record=stored):
                 return True
-            if claim == self.claim:
-                self.claim = None
+            self._refused |= claim == self.claim
         return False
 
     def _is_busy(self, remote: Remote) -> bool:

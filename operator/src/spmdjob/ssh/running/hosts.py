@@ -46,7 +46,7 @@ class Hosts:
         found = ((i, self._instance(i, job.status or Status())) for i in self._remotes)
         return {i: instance for i, instance in found if instance is not None}
 
-    def observe(self, job: SPMDJob) -> World:
+    def look(self, job: SPMDJob) -> dict[HostId, Host]:
         present = self.instances(job)
         for i, instance in present.items():
             if instance.uid in self._written_off:
@@ -54,14 +54,17 @@ class Hosts:
                 present[i] = replace(instance, deleted=instance.deleted or not job.has_ended)
         nodes = {i: self._witnesses.node_of(self._remotes[i]) for i in present}
         linked = self.links.hosts((instance, nodes[i]) for i, instance in present.items())
-        hosts = {i: self._as_ssh_sees(host) for i, host in linked.items()}
-        problems = {i: why for i in self._remotes if (why := self._problem(i, i in present))}
+        return {i: self._as_ssh_sees(host) for i, host in linked.items()}
+
+    def observe(self, job: SPMDJob) -> World:
+        hosts = self.look(job)
+        problems = {i: why for i in self._remotes if (why := self._problem(i, i in hosts))}
         refusal = None
         if problems:
             more = f" (and {len(problems) - 1} more)" * (len(problems) > 1)
             slices = frozenset(i.slice for i in problems)
             refusal = Refusal(problems[min(problems)] + more, slices=slices)
-        awaited = self._starting - present.keys()
+        awaited = self._starting - hosts.keys()
         # Every host must confirm a stop, so none is left to bring word of a reboot after that.
         return World(
             time.time(),
@@ -120,7 +123,7 @@ class Hosts:
 
     def _instance(self, host: HostId, status: Status) -> Instance | None:
         remote, own = self._remotes[host], status.of_slice(host.slice)
-        if remote.sight is None:
+        if remote.sight is None or self._copies.is_a_stranger(remote):
             instance = instances.never_heard(host, remote.name, own.recovery.wave, self._grace)
         elif remote.sight.get("uid") != self._copies.uid:
             instance = instances.wiped(host, remote.name)

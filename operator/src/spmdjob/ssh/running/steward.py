@@ -1,22 +1,24 @@
 """Looks after a job for one command. It runs the loop if no other does, and else watches."""
 
+import asyncio
 import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from spmdjob.api.job import SPMDJob
-from spmdjob.api.status import Phase, Status
+from spmdjob.api.status import Island, Phase, Status
 from spmdjob.control.loop import Loop
-from spmdjob.errors import Invalid, NotFound
-from spmdjob.ssh.reaching.fleet import Fleet, by_host
+from spmdjob.errors import NotFound
+from spmdjob.ssh.reaching.fleet import by_host
 from spmdjob.ssh.reaching.tunnel import HostError
-from spmdjob.ssh.record import Record
 from spmdjob.ssh.running.backend import Edit, Onlooker, SshBackend, Until
 from spmdjob.ssh.running.copies import Copies, Deposed
 
-_RETRY_SECONDS = 1
+_RETRY_SECONDS, _PAUSE_SECONDS = 1, 0.2
 _QUIET_SECONDS = 3
+_Governed = TypeVar("_Governed", Status, Island)
 
 
 def has_ended(job: SPMDJob, at_rest: bool) -> bool:
@@ -31,23 +33,27 @@ def has_begun(job: SPMDJob, at_rest: bool) -> bool:
     return at_rest or (job.status or Status()).phase is Phase.RUNNING
 
 
-def check_machines(record: Record, fleet: Fleet) -> None:
-    """Another computer may know them by other names, so only what is surely wrong is refused."""
-    names, known = fleet.site.names, record.machines
-    if names != known and (len(names) != len(known) or sorted(names) == sorted(known)):
-        raise wrong_machines(record)
+def _with_a_fresh_wait(job: SPMDJob) -> SPMDJob:
+    """No attempt can start without a controller, so that time is not held against the hosts."""
 
+    def renewed(one: _Governed) -> _Governed:
+        if one.recovery.waiting_since is None:
+            return one
+        recovery = one.recovery.model_copy(update={"waiting_since": time.time()})
+        return one.model_copy(update={"recovery": recovery})
 
-def wrong_machines(record: Record) -> Invalid:
-    return Invalid(
-        f"{record.job.name} was run on {','.join(record.machines)}; name all of those machines, "
-        "in that order"
+    if (status := job.status) is None:
+        return job
+    islands = status.islands and list(map(renewed, status.islands))
+    return job.model_copy(
+        update={"status": renewed(status).model_copy(update={"islands": islands})}
     )
 
 
 class Steward:
     def __init__(self, copies: Copies, remark: Callable[[str], None]) -> None:
         self.copies, self._remark = copies, remark
+        self._has_attended = False
         self._edits = deque[Edit]()
         self._backend: SshBackend | None = None
 
@@ -57,7 +63,9 @@ class Steward:
 
     @property
     def is_needed(self) -> bool:
-        """It controls the job, and there is more to do."""
+        """There is more to do, and it controls the job, or would once a host answered."""
+        if not self.copies.fleet.connected:
+            return self._has_attended and not (self._edits or self._rests())
         return self.copies.claim is not None and bool(self.copies.sights) and not self._rests()
 
     def set_suspend(self, value: bool) -> None:
@@ -82,6 +90,7 @@ class Steward:
     async def attend(self, until: Until, tell: Callable[[SPMDJob], None] = lambda _: None) -> None:
         """Raises NotFound. Hosts that do not answer are waited for without end."""
         copies, fleet = self.copies, self.copies.fleet
+        self._has_attended = True
         while True:
             if not fleet.connected:
                 await self._await_the_hosts()
@@ -90,9 +99,10 @@ class Steward:
                 if await self._take_a_turn(until, tell):
                     return
             except Deposed:
-                continue
+                copies.release()
             except HostError:
-                copies.claim = None  # Its last write may be on no host, and another may have acted.
+                copies.release()  # Its last write may be on no host, and another may have acted.
+                await asyncio.sleep(_PAUSE_SECONDS)
             await fleet.until(
                 lambda seen=seen: seen != [remote.sight for remote in fleet.connected],  # type: ignore[misc]
                 _RETRY_SECONDS,
@@ -134,9 +144,10 @@ class Steward:
                 raise NotFound(f"{self.job.name} has been deleted")
             if copies.is_controlled and not self._edits:
                 return False
-            await copies.take_control()
+            await copies.take_control(_with_a_fresh_wait)
         self._backend = SshBackend(copies, self._edits, until, tell)
         try:
+            await self._backend.greet()
             await Loop(self._backend).run()
         finally:
             self._backend.close()

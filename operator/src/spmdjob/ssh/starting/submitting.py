@@ -20,7 +20,7 @@ from spmdjob.ssh.reaching import release
 from spmdjob.ssh.reaching.fleet import Fleet, Remote, by_host, on_each
 from spmdjob.ssh.record import Addresses, Record, Stamp
 from spmdjob.ssh.running.copies import Copies, newest_record
-from spmdjob.ssh.running.steward import Steward, check_machines
+from spmdjob.ssh.running.steward import Steward
 from spmdjob.ssh.starting import checks
 from spmdjob.ssh.starting.network import Trial
 from spmdjob.ssh.starting.shipment import Shipment
@@ -54,12 +54,7 @@ class Submission:
         if old := await newest_record(self._fleet):
             if not replace:
                 raise _already_exists(old)
-            if (copies := Copies(self._fleet, old)).alive:
-                check_machines(old, self._fleet)
-                # A job that could not start is no reason to lose the one that runs.
-                self._refuse((await self._survey(occupied=True))[1])
-                self._remark(f"stopping the old {old.job.name}")
-                await Steward(copies, self._remark).stop_for_good()
+            await self._stop(Copies(self._fleet, old))
         surveys, problems = await self._survey(occupied=False)
         free = {remote: one["addresses"] for remote, one in surveys.items() if not one["busy"]}
         trial = Trial(self._job.spec.shape, self._ports, self._fleet.remotes, free)
@@ -68,6 +63,21 @@ class Submission:
         record = self._new_record(addresses)
         await self._install(record)
         return Copies(self._fleet, record, claimed=True)
+
+    async def _stop(self, old: Copies) -> None:
+        name, machines = self._job.name, ",".join(old.record.machines)
+        if old.alive and not old.has_the_right_machines:
+            raise AlreadyExists(
+                f"the old {name} runs on other machines, {machines}; first end it on all of them: "
+                f"spmdjob delete {name}"
+            )
+        if old.alive:
+            # A job that could not start is no reason to lose the one that runs.
+            self._refuse((await self._survey(occupied=True))[1])
+            self._remark(f"stopping the old {name}")
+            await Steward(old, self._remark).stop_for_good()
+        elif not old.has_the_right_machines:
+            self._remark(f"the old {name} was on {machines}, and is replaced only on those named")
 
     async def _survey(
         self, *, occupied: bool
