@@ -6,7 +6,7 @@ import pytest
 
 from tests.sshhosts.host import HOME
 
-WORK = ".spmdjob/jobs/job/{}/work"
+WORK = ".spmdjob/jobs/job/work"
 TRAIN = """#!/usr/bin/env python3
 import os, pathlib
 from model import layers
@@ -43,9 +43,9 @@ def files(folder):
 @pytest.mark.slow
 def test_only_changes_are_sent_and_delete_leaves_what_the_job_made_or_changed(user):
     code, vm1 = write_code(user), user.hosts[1]
-    work = vm1.home / WORK.format(1)
+    work = vm1.home / WORK
     first = user.run("--code", "code", command=["./train.py"]).ends(0)
-    assert f"depth 1 in {HOME}/{WORK.format(1)}" in first.log
+    assert f"depth 1 in {HOME}/{WORK}" in first.log
     assert files(work) == files(code) - {"private.key"} | {"results.txt"}
     assert os.readlink(work / "link.py") == "model/layers.py"
     received = vm1.bytes_from_laptop()
@@ -60,16 +60,34 @@ def test_only_changes_are_sent_and_delete_leaves_what_the_job_made_or_changed(us
     assert (work / "results.txt").read_text() == "1\n2\n"
     assert "awkward" in user.do("exec", "job", "--", "cat", "it's a $name.txt").output
 
-    assert WORK.format(1) in user.do("delete", "job").log
+    assert WORK in user.do("delete", "job").log
     own = "results.txt", "settings.ini", "settings.ini.kept-1"
-    assert files(vm1.home / ".spmdjob/jobs") == {f"job/1/work/{name}" for name in own}
+    assert files(vm1.home / ".spmdjob/jobs") == {f"job/work/{name}" for name in own}
     user.do("status", "job", "--ssh", "vm0,vm1", code=2)
 
 
 def test_a_file_that_was_changed_or_removed_on_a_host_is_sent_again(user):
     write_code(user)
     user.run("--code", "code", command=["./train.py"]).ends(0)
-    user.hosts[0].run("sh", "-c", f"echo DEPTH=77 >{WORK.format(0)}/model/layers.py")
-    user.hosts[1].run("rm", "-r", f"{WORK.format(1)}/model")
+    user.hosts[0].run("sh", "-c", f"echo DEPTH=77 >{WORK}/model/layers.py")
+    user.hosts[1].run("rm", "-r", f"{WORK}/model")
     again = user.run("--code", "code", "--replace", command=["./train.py"]).ends(0)
-    assert (again.log.count("depth 1 in"), again.status["attempt"]) == (2, 0)
+    assert again.status["attempt"] == 0
+    assert [(host.home / WORK / "results.txt").read_text() for host in user.hosts] == ["1\n1\n"] * 2
+
+
+def test_hosts_that_share_their_home_folder_share_one_working_folder(user):
+    write_code(user)
+    user.hosts[0].run("mkdir", user.marks / "home")
+    for host in user.hosts:
+        host.run("ln", "-s", user.marks / "home", ".spmdjob")
+    user.run("--code", "code", command=["./train.py"]).ends(0)
+    user.run("--code", "code", "--replace", command=["./train.py"]).ends(0)
+    user.do("delete", "job")
+    work = user.marks / "home/jobs/job/work"
+    assert files(work.parent) == {
+        "work/results.txt",
+        "work/settings.ini",
+        "work/settings.ini.kept-1",
+    }
+    assert (work / "results.txt").read_text() == "1\n" * 4

@@ -47,7 +47,11 @@ def test_a_stall_shows_the_stack_of_the_odd_host_first_and_restarts_the_job(make
         say("step 1"); say("step 2")
         if attempt == 0: read_batch() if host == 1 else all_reduce()
     """)
-    status = user.run(command=command, progress=STEPS | {"timeoutSeconds": 2}).ends(0).status
+    # From a file, whose path is in every stack.
+    (user.folder / "code").mkdir()
+    (user.folder / "code/train.py").write_text(command[-1])
+    spec = {"command": ["python3", "train.py"], "progress": STEPS | {"timeoutSeconds": 2}}
+    status = user.run("--code", "code", **spec).ends(0).status
     failure = status["failures"][0]
     assert brief(failure) == ("Stall", "Stalled", "vm1")
     odd, others = failure["message"].split("\n\njob-0-0 and job-0-2:\n")

@@ -71,3 +71,11 @@ def test_a_restart_waits_for_room_on_a_full_disk_and_names_the_host(user):
     user.hosts[1].free_disk()
     user.mark("end")
     assert job.ends(0).status["restarts"] == 1
+
+
+def test_a_job_whose_first_attempt_cannot_start_in_time_exits_4(user):
+    user.run("--detach", suspend=True, startTimeoutSeconds=1).ends(0)
+    user.hosts[1].fill_disk()
+    assert "disk of vm1 is full" in user.do("resume", "job", code=3).log
+    user.do("wait", "job", code=4)
+    user.sees_nothing_running()

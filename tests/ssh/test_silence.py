@@ -1,6 +1,7 @@
 """Silence is believed only after 20 s, so these jobs fall silent together and share that wait."""
 
 import contextlib
+import signal
 
 import pytest
 
@@ -44,7 +45,12 @@ def scenes():
         off.user.hosts[0].power_off()
         gone = Scene(stack, startTimeoutSeconds=10)
         gone.user.hosts[1].power_off()
-        yield {"asleep": asleep, "hidden": hidden, "off": off, "gone": gone}
+        # Its deadline passes while its command is frozen, long after its hosts have finished.
+        frozen = Scene(stack, activeDeadlineSeconds=20)
+        frozen.job.process.send_signal(signal.SIGSTOP)
+        frozen.cut_off(0, 1)
+        frozen.user.mark("end")
+        yield {"asleep": asleep, "hidden": hidden, "off": off, "gone": gone, "frozen": frozen}
 
 
 def test_a_laptop_that_falls_silent_is_replaced_and_on_its_return_sees_the_end(scenes):
@@ -92,3 +98,11 @@ def test_a_host_that_only_the_laptop_cannot_reach_is_named_and_nothing_restarts(
     user.mark("end")
     assert (job.ends(0).status["attempt"], job.status["failures"]) == (0, [])
     assert "host 1 is done" in job.log
+
+
+def test_a_laptop_that_wakes_judges_nothing_by_what_it_heard_before_it_slept(scenes):
+    scene = scenes["frozen"]
+    scene.user.until(lambda: not any("--keep" in str(h.processes()) for h in scene.user.hosts))
+    scene.job.process.send_signal(signal.SIGCONT)
+    scene.mend()
+    assert scene.job.ends(0).status["phase"] == "Succeeded"

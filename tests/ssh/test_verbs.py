@@ -52,6 +52,7 @@ def test_a_job_is_found_from_another_laptop_by_its_hosts_and_deleted_from_there(
     user.do("delete", "job", *hosts, env=elsewhere)
     assert not any(list(host.home.glob(".spmdjob/jobs/*")) for host in user.hosts)
     user.do("wait", "job", code=2)
+    assert "no job job among those run over ssh" in user.do("wait", "job", code=2).log
 
 
 @pytest.mark.slow
@@ -59,6 +60,7 @@ def test_suspend_lets_the_hosts_save_and_resume_leaves_a_controller_that_restart
     user.run("--detach").ends(0)
     user.sees_attempt(0)
     assert user.do("suspend", "job", "--json").status["phase"] == "Suspended"
+    assert "Suspended" in user.do("list").output
     assert user.marked("saved.*") == ["saved.0.0", "saved.0.1"]
     user.sees_nothing_running()
 

@@ -101,7 +101,7 @@ def test_withdrawing_leaves_exactly_what_the_job_has_written(source, folder):
     ship(source, folder)
     Path(folder.work, "lib/out").write_text("new")
     Path(folder.work, "train.py").write_text("changed")
-    assert code.withdraw(folder)
+    code.withdraw(folder)
     left = sorted(str(path.relative_to(folder.work)) for path in Path(folder.work).rglob("*"))
     assert left == ["lib", "lib/out", "train.py"]
 
@@ -146,7 +146,7 @@ def test_a_flood_keeps_its_end_in_bounded_room(folder):
     assert notice.endswith(b"bytes of output were dropped for room")
     numbers = [int(line.split()[0]) for line in lines]
     assert numbers == list(range(numbers[0], 1000))
-    assert len(numbers) * 60_000 > 16 * 2**20
+    assert len(numbers) * 60_000 > 24 * 2**20
 
 
 def test_half_a_line_from_a_power_cut_does_not_hide_the_next_boot(folder):

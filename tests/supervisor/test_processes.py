@@ -198,3 +198,9 @@ def test_a_command_that_cannot_run_is_named(supervise, command, code, words):
     failure = supervise(command).run_to_the_end().failure
     assert (failure.reason, failure.exit_code) == (wire.CANNOT_RUN, code)
     assert words in failure.summary
+
+
+def test_a_script_with_windows_line_endings_is_not_said_to_be_missing(supervise, tmp_path):
+    (program := tmp_path / "train.sh").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    program.chmod(0o755)
+    assert "Windows line ending" in supervise([str(program)]).run_to_the_end().failure.summary

@@ -30,9 +30,17 @@ def machines(count, **fields):
 @pytest.mark.parametrize(
     ("spec", "named", "words"),
     [
-        ({}, machines(2), "has 1 host, and 2 machines are named; name 1, or use --set hosts=2"),
+        (
+            {},
+            machines(2),
+            r"1 host, and 2 machines are named \(vm0 and vm1\); name 1, or use --set hosts=2",
+        ),
         ({"accelerator": "v3-8"}, machines(2), "--set slices=2 --set islands=true"),
-        ({"accelerator": "v4-32"}, machines(3), "has 4 hosts, and 3 machines are named; name 4$"),
+        (
+            {"accelerator": "v4-32"},
+            machines(3),
+            "has 4 hosts, and 3 machines are named .*; name 4$",
+        ),
         (
             {"accelerator": "v4-8"},
             machines(1, tpu_vm="a", accelerator="v3-8"),

@@ -19,3 +19,7 @@ class AlreadyExists(Invalid):
 
 class ClusterError(SPMDJobError):
     """The cluster cannot be reached, does not have spmdjob installed, or refuses the caller."""
+
+
+class NoCluster(ClusterError):
+    """There is no kubeconfig."""

@@ -371,6 +371,11 @@ class Status(Model):
         """That of the attempt before this one, if it failed."""
         return next((one for one in self.failures if one.attempt == self.attempt - 1), None)
 
+    def failures_so_far(self) -> list[Failure]:
+        """With those for which hosts are still being stopped."""
+        stops = (one.recovery.stop for one in (self, *(self.islands or ())))
+        return [*self.failures, *(stop.cause for stop in stops if stop and stop.cause)]
+
     def of_slice(self, slice_id: int) -> "Status":
         """What governs the slice's hosts: its island's status, or else the job's."""
         if not self.islands or slice_id >= len(self.islands):

@@ -11,7 +11,7 @@ from kubernetes.client.configuration import Configuration as Loaded
 from kubernetes.config.config_exception import ConfigException
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-from spmdjob.errors import ClusterError, Invalid
+from spmdjob.errors import ClusterError, Invalid, NoCluster
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _SETTINGS = ("host", "ssl_ca_cert", "cert_file", "key_file", "verify_ssl", "tls_server_name")
@@ -41,7 +41,7 @@ def log_in(kubeconfig: str | None, context: str | None) -> Login:
         ) as error:
             raise ClusterError(f"cannot use the kubeconfig {paths}: {error}") from None
     if kubeconfig or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
-        raise ClusterError(
+        raise NoCluster(
             f"there is no kubeconfig at {paths}; set KUBECONFIG, or run the job here with --local, "
             "or name its machines with --ssh"
         )

@@ -26,7 +26,7 @@ async def _control(name: str, site: Site) -> None:
         tasks = map(asyncio.create_task, [steward.attend(is_at_rest), _until_long_alone(fleet)])
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        await fleet.close()
+        await fleet.aclose()
 
 
 async def _until_long_alone(fleet: Fleet) -> None:

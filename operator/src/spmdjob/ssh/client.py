@@ -1,7 +1,6 @@
 """What the command line asks of one job over ssh. Its calls block, as a cluster client's do."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,14 +13,15 @@ from spmdjob.access.lines import Wanted
 from spmdjob.access.results import CommandResult
 from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
+from spmdjob.api.status import Phase
 from spmdjob.decide.failures.stacks import Group
 from spmdjob.decide.world import Instance
-from spmdjob.errors import ClusterError, Invalid, NotFound
-from spmdjob.ssh import finding
+from spmdjob.errors import ClusterError, Invalid
+from spmdjob.ssh import finding, removing
 from spmdjob.ssh.logs import Logs
 from spmdjob.ssh.naming import site
 from spmdjob.ssh.reaching.dialling import Dialling
-from spmdjob.ssh.reaching.fleet import by_host, on_each
+from spmdjob.ssh.reaching.fleet import by_host
 from spmdjob.ssh.reaching.tunnel import HostError
 from spmdjob.ssh.running.steward import Steward, has_begun, has_ended, is_at_rest
 from spmdjob.ssh.starting.submitting import Submission, check_free
@@ -80,7 +80,8 @@ class SshClient:
             return at_rest if self._is_stopping else has_ended(job, at_rest)
 
         yield from self._iterate(Logs(self._steward, wanted, self._remark).follow(until))
-        self._name_the_unreached()
+        if problem := self._unreached():
+            self._remark(problem)
 
     def interrupt(self) -> None:
         """The first time, the hosts get time to save. The second time, nobody waits."""
@@ -119,7 +120,8 @@ class SshClient:
     def suspend(self, job: SPMDJob, *, wait: bool) -> SPMDJob:
         self._set_suspend(True)
         self._call(self._steward.attend(is_at_rest if wait else lambda *_: True))
-        self._name_the_unreached()
+        if problem := self._unreached():
+            raise ClusterError(problem)
         return self._steward.job
 
     def resume(self, job: str, *, slices: int | None) -> SPMDJob:
@@ -135,7 +137,9 @@ class SshClient:
             return found
         self._call(check_free(self._steward.copies))
         self._set_suspend(False)
-        return self.start()
+        if (status := self.start().status) and status.phase is Phase.FAILED:
+            raise ClusterError(f"{found.name} has failed: {status.message}")
+        return self._steward.job
 
     def start(self) -> SPMDJob:
         """Controls the job until it runs."""
@@ -144,28 +148,11 @@ class SshClient:
 
     def delete(self, job: SPMDJob, *, wait: bool) -> None:
         """It always waits, since there is no operator to finish the work."""
-        self._call(self._delete())
+        if problem := self._call(removing.remove(self._steward, self._remark)):
+            raise ClusterError(problem)
 
     def await_no_pods(self, job: SPMDJob) -> None:
         pass
-
-    async def _delete(self) -> None:
-        job = self._steward.job
-        with contextlib.suppress(NotFound):
-            await self._steward.stop_for_good()
-        holders = [remote for remote in self._fleet.connected if remote.sight]
-        unreached = self._fleet.troubles()
-        left, errors = await on_each(
-            holders, lambda remote: remote.ask("remove", uid=job.uid, keep_code=False)
-        )
-        if kept := [(remote, folder) for remote, folder in left.items() if folder]:
-            self._remark("the files that the job has written are left:" + by_host(kept))
-        if problems := [*unreached.items(), *errors.items()]:
-            raise ClusterError(
-                f"{job.name} is deleted from all but these hosts, where it may still run; "
-                "delete it again when they answer:" + by_host(problems)
-            )
-        site.forget(job.name, self._fleet.site)
 
     async def _run(
         self, hosts: Sequence[HostId], parallel: int, op: str, **arguments: object
@@ -193,13 +180,14 @@ class SshClient:
     def _set_suspend(self, value: bool) -> None:
         self._dialling.caller.loop.call_soon_threadsafe(self._steward.set_suspend, value)
 
-    def _name_the_unreached(self) -> None:
-        if unreached := self._fleet.troubles():
-            self._remark(
-                "these hosts could not be told to stop; if they are up, run "
-                f"`spmdjob suspend {self._steward.job.name}` when they answer:"
-                + by_host(unreached.items())
-            )
+    def _unreached(self) -> str | None:
+        if not (unreached := self._fleet.troubles()):
+            return None
+        return (
+            "these hosts could not be told to stop; if they are up, run "
+            f"`spmdjob suspend {self._steward.job.name}` when they answer:"
+            + by_host(unreached.items())
+        )
 
     def _iterate(self, source: AsyncIterator[_Result]) -> Iterator[_Result]:
         while found := self._call(step(source)):

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from spmdjob.api.job import NAME_PATTERN, SPMDJob
@@ -10,9 +10,9 @@ from spmdjob.api.shape import HostId
 from spmdjob.decide.world import Instance, Obstacle
 from spmdjob.errors import ClusterError, Invalid, NotFound, SPMDJobError
 from spmdjob.ssh.naming import site
-from spmdjob.ssh.reaching.fleet import Fleet, by_host, on_each
+from spmdjob.ssh.reaching.fleet import Fleet, Remote, by_host, on_each
 from spmdjob.ssh.record import Record
-from spmdjob.ssh.running.copies import Copies, newest_record
+from spmdjob.ssh.running.copies import Copies
 from spmdjob.ssh.running.hosts import Hosts
 from spmdjob.ssh.running.steward import Steward
 
@@ -22,16 +22,9 @@ async def find(fleet: Fleet, name: str) -> Copies:
     if not re.fullmatch(NAME_PATTERN, name):
         raise NotFound(f"{name!r} cannot be a job's name; `spmdjob list` shows them")
     await _reach(fleet, name)
-    record = await newest_record(fleet)
-    if record is None or not all(remote.sight for remote in fleet.connected):
-        lacking = [remote for remote in fleet.connected if not remote.sight]
-        held, _ = await on_each(lacking, lambda remote: remote.ask("records"))
-        for other in (Record.from_host(one) for each in held.values() for one in each):
-            if other.job.name == name and other.machines != fleet.site.names:
-                raise _wrong_machines(other)
-    if record is not None:
-        if not (copies := Copies(fleet, record)).has_the_right_machines:
-            raise _wrong_machines(record)
+    if records := await records_on(fleet.connected, name):
+        if not ((copies := Copies(fleet, records[-1])).sights and copies.has_the_right_machines):
+            raise _wrong_machines(records[-1])
         return copies
     if troubles := fleet.troubles():
         raise ClusterError(
@@ -43,14 +36,18 @@ async def find(fleet: Fleet, name: str) -> Copies:
 
 async def find_all(fleet: Fleet, remark: Callable[[str], None]) -> list[SPMDJob]:
     await _reach(fleet, None)
-    held, errors = await on_each(fleet.connected, lambda remote: remote.ask("records"))
-    if problems := fleet.troubles() | errors:
+    if problems := fleet.troubles():
         remark("some hosts are left out:" + by_host(problems.items()))
-    records = sorted(
-        (Record.from_host(one) for each in held.values() for one in each), key=lambda r: r.stamp
-    )
-    newest = {record.job.uid: record for record in records}
-    return [await _as_it_stands(fleet, record, remark) for record in newest.values()]
+    records = await records_on(fleet.connected, None)
+    return [await _as_it_stands(fleet, record, remark) for record in records]
+
+
+async def records_on(remotes: Iterable[Remote], name: str | None) -> list[Record]:
+    """The newest of each job, or of each with that name, in any place. The last made comes last."""
+    held, _ = await on_each(remotes, lambda remote: remote.ask("records", name=name))
+    records = [Record.from_host(one) for each in held.values() for one in each]
+    records.sort(key=lambda one: (one.job.metadata.creation_timestamp or 0, one.stamp))
+    return list({record.job.uid: record for record in records}.values())
 
 
 async def instances_of(copies: Copies, job: SPMDJob) -> dict[HostId, Instance]:
@@ -83,6 +80,6 @@ async def _as_it_stands(fleet: Fleet, record: Record, remark: Callable[[str], No
     name = record.job.name
     await on_each(fleet.connected, lambda one: one.ask("attend", name=name, index=one.index))
     with contextlib.suppress(SPMDJobError):
-        if (copies := Copies(fleet, record)).has_the_right_machines:
+        if (copies := Copies(fleet, record)).sights and copies.has_the_right_machines:
             return await Steward(copies, remark).preview()
     return record.job

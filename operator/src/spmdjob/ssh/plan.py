@@ -16,6 +16,7 @@ from spmdjob.api.shape import HostId, Shape
 from spmdjob.api.spec import Spec
 from spmdjob.api.template import GRACE, MAX_GRACE_SECONDS, declared_env
 from spmdjob.api.variables import job_variables, supervisor_setup, values_without_a_cluster
+from spmdjob.decide.world import listed
 from spmdjob.errors import Invalid
 from spmdjob.pods.variables import bracketed
 from spmdjob.ssh.hardware import hardware_variables
@@ -70,9 +71,11 @@ def check_fit(job: SPMDJob, machines: Sequence[Machine]) -> None:
             f"{count(len(vms), 'VM')}; name one for each slice, or use --set slices={len(vms)}"
         )
     if len(machines) != shape.hosts:
+        names = listed([machine.name for machine in machines[:3]], len(machines))
         raise Invalid(
             f"{job.name} has {count(shape.hosts, 'host')}, and {count(len(machines), 'machine')} "
-            f"{'is' if len(machines) == 1 else 'are'} named; {_how_to_fit(shape, len(machines))}"
+            f"{'is' if len(machines) == 1 else 'are'} named ({names}); "
+            f"{_how_to_fit(shape, len(machines))}"
         )
 
 
@@ -92,6 +95,17 @@ def _how_to_fit(shape: Shape, machines: int) -> str:
         islands = " --set islands=true" * (shape.hosts_per_slice == 1 and not shape.islands)
         return f"{fix}, or use --set slices={machines // shape.hosts_per_slice}{islands}"
     return fix
+
+
+def checkpoint_advice(job: SPMDJob) -> str | None:
+    """Only advice, since the machines may share their home folder."""
+    folder = job.spec.checkpoint_dir
+    if not folder or folder.startswith("/") or "://" in folder or job.spec.shape.hosts == 1:
+        return None
+    return (
+        f"checkpointDir {folder} is on each machine's own disk, unless they share their home "
+        "folder; name a bucket or a shared folder with --set checkpointDir=..."
+    )
 
 
 def users_variables(job: SPMDJob, caller: Mapping[str, str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import signal
 from dataclasses import replace
 
@@ -57,6 +58,9 @@ def interrupted(now: float) -> Failure:
 
 
 def cannot_run(program: str, error: OSError | ValueError, now: float) -> Failure:
+    if isinstance(error, FileNotFoundError) and "/" in program and os.path.isfile(program):
+        fix = "its #! line names an interpreter that is missing, or has a Windows line ending"
+        return Failure(wire.CANNOT_RUN, now, 126, one_line(f"cannot run {program!r}: {fix}"))
     if isinstance(error, FileNotFoundError):
         fix = "check the first word of `command`, which no shell splits"
         return Failure(wire.CANNOT_RUN, now, 127, one_line(f"{program!r} was not found; {fix}"))

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable
 
 from spmd_supervisor.command import journal, processes, waits
+from spmd_supervisor.joining import addresses
 from spmd_supervisor.protocol import notes, standby, wire
 
 NOTHING_RUNS = 3
@@ -43,6 +44,8 @@ async def collect_stacks(folders: Iterable[str], alive: set[int]) -> str:
     share = wire.MAX_STACKS // max(len(mains), 1) - 1
     now = time.time_ns()
     texts = (waits.with_the_wait(pid, dumps, reads[folder], now) for pid, folder in mains.items())
+    if addresses.OF_THE_HOST in os.environ:  # Machines may each have another user.
+        texts = (text.replace('File "' + os.path.expanduser("~/"), 'File "~/') for text in texts)
     return wire.NEXT_PROCESS.join(text[-share:] or "no answer" for text in texts)
 
 

@@ -53,10 +53,8 @@ def install(folder: JobFolder, listing: Listing, contents: Mapping[str, bytes]) 
     return set_aside
 
 
-def withdraw(folder: JobFolder) -> bool:
-    """Returns whether anything is left."""
+def withdraw(folder: JobFolder) -> None:
     _take_out(folder, keeping={})
-    return os.path.exists(folder.work)
 
 
 def _take_out(folder: JobFolder, keeping: Listing) -> None:
@@ -75,7 +73,8 @@ def _take_out(folder: JobFolder, keeping: Listing) -> None:
             os.unlink(place)
             _forget_bytecode(place)
     os.unlink(folder.shipped)
-    _remove_if_empty(folder.work)
+    if not keeping:
+        _remove_if_empty(folder.work)
 
 
 def _write(place: str, mark: str, content: bytes | None) -> None:

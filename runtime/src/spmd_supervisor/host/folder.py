@@ -5,8 +5,11 @@ record.*  this host's copy of the SPMDJob and its status
 state.*   who controls the job, how new the record is, and the supervisor's life and ending
 log-*     the output
 scratch   the supervisor's own files
-work      the code, and whatever the job writes beside it
-shipped   which files of `work` are the code
+
+The working folder is one level up, so that stacks and tracebacks are alike on all hosts.
+
+../work      the code, and whatever the job writes beside it
+../shipped   which files of `work` are the code
 """
 
 from __future__ import annotations
@@ -30,8 +33,10 @@ Json = dict[str, Any]
 class JobFolder:
     def __init__(self, path: str) -> None:
         self.path, self.name = path, os.path.basename(os.path.dirname(path))
-        self.scratch, self.work = self._at("scratch"), self._at("work")
-        self.shipped, self.logs = self._at("shipped"), self._at("log-")
+        self.scratch, self.logs = self._at("scratch"), self._at("log-")
+        self.work, self.shipped, self._code_lock = (
+            os.path.join(os.path.dirname(path), name) for name in ("work", "shipped", "lock")
+        )
         self._record, self._state = Slot(self._at("record")), Slot(self._at("state"))
 
     @classmethod
@@ -83,6 +88,21 @@ class JobFolder:
             if record is not None and state["stamp"] == record["stamp"]:
                 self._record.write(record)
             self._state.write(state)
+
+    @contextlib.contextmanager
+    def changing_the_code(self) -> Iterator[None]:
+        """Hosts that share their home folder take turns, and the later ones find it done."""
+        with open(self._code_lock, "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def remove_what_is_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.path)
+            parent = os.path.dirname(self.path)
+            if not any(map(str.isdecimal, os.listdir(parent))):
+                os.unlink(self._code_lock)
+                os.rmdir(parent)
 
     def clear_scratch(self) -> None:
         import shutil

@@ -14,7 +14,7 @@ import time
 from spmd_supervisor.command import redraws
 from spmd_supervisor.protocol.wording import attempt_mark
 
-_FILE_BYTES, _KEPT_BYTES = 8 * 2**20, 32 * 2**20
+_FILE_BYTES, _KEPT_BYTES = 8 * 2**20, 24 * 2**20
 _LONGEST_LINE = 64 * 1024
 # More than any line.
 _READ_BYTES = 256 * 1024
@@ -58,8 +58,8 @@ class Writer:
     def _begin_a_file(self) -> None:
         files = _files(self._prefix)
         end = files[-1][0] + os.path.getsize(files[-1][1]) if files else 0
-        for start, path in files[:-1]:
-            if start < end + _FILE_BYTES - _KEPT_BYTES:
+        for (_, path), (following, _) in zip(files, files[1:]):
+            if following <= end - _KEPT_BYTES:
                 os.unlink(path)
         file = os.open(f"{self._prefix}{end}", os.O_WRONLY | os.O_CREAT, 0o600)
         if self._file is not None:

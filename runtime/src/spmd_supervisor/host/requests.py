@@ -75,8 +75,9 @@ class Requests:
         full = survey.free_bytes(folder.path) < _FULL_BYTES
         return {**state, "controlled": occupancy.is_held(control), "full": full}
 
-    def records(self) -> list[Json]:
-        return [record for folder in JobFolder.all_in(self._root) if (record := folder.record())]
+    def records(self, name: str | None) -> list[Json]:
+        folders = (one for one in JobFolder.all_in(self._root) if name in (None, one.name))
+        return [record for folder in folders if (record := folder.record())]
 
     def record(self) -> Json | None:
         return self._folder.record()
@@ -132,7 +133,8 @@ class Requests:
                 return []
             os.makedirs(folder.path, 0o700, exist_ok=True)
             folder.remove()
-            set_aside = code.install(folder, listing, contents)
+            with folder.changing_the_code():
+                set_aside = code.install(folder, listing, contents)
             folder.create(launch, record)
         releases.prune(self._root)
         return set_aside
@@ -153,12 +155,10 @@ class Requests:
         folder.remove()
         if keep_code:
             return None
-        if code.withdraw(folder):
-            return folder.work
-        with contextlib.suppress(OSError):
-            os.rmdir(folder.path)
-            os.rmdir(os.path.dirname(folder.path))
-        return None
+        with contextlib.suppress(FileNotFoundError), folder.changing_the_code():
+            code.withdraw(folder)
+        folder.remove_what_is_empty()
+        return folder.work if os.path.exists(folder.work) else None
 
     def put(self, uid: str, claim: Claim, record: Json | None) -> bool:
         """Returns whether the claim stands."""

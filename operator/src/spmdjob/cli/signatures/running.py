@@ -100,7 +100,8 @@ def run(
             raise Invalid("--detach does not wait; for a limit: --set activeDeadlineSeconds=N")
         if not local and (hosts or slices or one_process):
             raise Invalid(
-                "--hosts, --slices and --one-process need --local; on a cluster: --set slices=N"
+                "--hosts, --slices and --one-process need --local; without it, use "
+                "--set hosts=N or --set slices=N"
             )
         if outages and not local:
             raise Invalid("--outages rehearses the loss of slices on this machine; add --local")

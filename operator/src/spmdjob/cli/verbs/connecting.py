@@ -17,7 +17,8 @@ from spmdjob.cli import console
 from spmdjob.cli.flags import Where
 from spmdjob.cli.views.bars import Bars, drawn
 from spmdjob.cli.views.words import host_colour, host_list
-from spmdjob.ssh.naming.site import Site, recall
+from spmdjob.errors import NoCluster, NotFound
+from spmdjob.ssh.naming.site import Site, recall, remembered
 
 # Each takes a good part of a second to load, and a command needs only one.
 if TYPE_CHECKING:
@@ -38,7 +39,15 @@ def is_over_ssh(where: Where, name: str | None) -> bool:
 
 def connect(where: Where, name: str | None) -> "Client":
     if not is_over_ssh(where, name):
-        return connect_to_cluster(where)
+        try:
+            return connect_to_cluster(where)
+        except NoCluster:
+            if name is None or where.names_a_cluster or (known := remembered()) is None:
+                raise
+            raise NotFound(
+                f"there is no kubeconfig, and no job {name} among those run over ssh from here "
+                f"({', '.join(known) or 'none is left'}); name its machines with --ssh"
+            ) from None
     if where.over_ssh or not (site := recall(name or "")):
         site = Site.named(where.ssh or [], where.tpu_vms or [])
     from spmdjob.ssh.reaching.dialling import Dialling

@@ -68,7 +68,9 @@ def _as_json(job: SPMDJob, entry: LogLine) -> Json:
 
 
 def _culprit(job: SPMDJob, status: Status, attempt: int | None) -> tuple[Failure, str]:
-    failures = [failure for failure in status.failures if attempt in (None, failure.attempt)]
+    failures = [
+        failure for failure in status.failures_so_far() if attempt in (None, failure.attempt)
+    ]
     if not failures:
         which = "" if attempt is None else f" of attempt {attempt}"
         raise Invalid(f"{job.name} has no failure{which} on record, and so no culprit")

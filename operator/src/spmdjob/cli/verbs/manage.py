@@ -38,12 +38,12 @@ def delete_jobs(where: Where, names: list[str], *, wait: bool, ignore_not_found:
         found, clients = [], dict[str | None, "Client"]()
         for name in dict.fromkeys(names):
             # A cluster's jobs share a client.
-            if (key := name if is_over_ssh(where, name) else None) not in clients:
-                clients[key] = connect(where, name)
-                stack.push(clients[key])
-            client = clients[key]
+            key = name if is_over_ssh(where, name) else None
             try:
-                found.append((client, client.get(name)))
+                if key not in clients:
+                    clients[key] = connect(where, name)
+                    stack.push(clients[key])
+                found.append((clients[key], clients[key].get(name)))
             except NotFound:
                 if not ignore_not_found:
                     raise

@@ -128,8 +128,7 @@ def _attempts(status: Status) -> Text:
 
 
 def _failures(job_name: str, status: Status, now: float, *, brief: bool) -> Text:
-    stops = (one.recovery.stop for one in (status, *(status.islands or ())))
-    failures = [*status.failures, *(stop.cause for stop in stops if stop and stop.cause)]
+    failures = status.failures_so_far()
     text = line("Failures", "bold") if failures else Text()
     for failure in failures:
         island = f"island {failure.slice}, " if status.islands and failure.slice is not None else ""

@@ -67,8 +67,10 @@ def recall(job_name: str) -> Site | None:
     return None
 
 
-def remembered() -> list[str]:
-    return sorted(note.stem for note in _note("").parent.glob("*.json"))
+def remembered() -> list[str] | None:
+    """None if no job has ever been run over ssh from here."""
+    folder = _note("").parent
+    return sorted(note.stem for note in folder.glob("*.json")) if folder.is_dir() else None
 
 
 def forget(job_name: str, site: Site | None = None) -> None:

@@ -29,7 +29,7 @@ class Dialling:
 
     def close(self) -> None:
         async def end() -> None:
-            await self.fleet.close()
+            await self.fleet.aclose()
             await end_other_tasks()
 
         if not self.caller.loop.is_closed():

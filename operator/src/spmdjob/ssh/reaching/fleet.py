@@ -144,7 +144,7 @@ class Fleet:
         lost = (remote for remote in self.remotes if not remote.connected)
         return {remote: str(remote.trouble or "no answer") for remote in lost}
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -30,7 +30,7 @@ class Trouble:
 def of_ssh(machine: Machine, python: str, code: int | None, stderr: str) -> Trouble:
     """For an `ssh` that never reached Python. `code` is None if it had not ended."""
     login = machine.login or shlex.join(["ssh", *machine.options, machine.destination])
-    # A banner may say anything, and comes first.
+    # A login's own output may say anything, and comes first.
     lines = [line.strip() for line in stderr.splitlines() if line.strip()][-4:]
     last, ending = (lines[-1] if lines else "")[:200].rstrip("."), "\n".join(lines)
     if code in _NOT_RUNNABLE:
@@ -51,7 +51,10 @@ def of_ssh(machine: Machine, python: str, code: int | None, stderr: str) -> Trou
     if found := next((line for line in lines if _NETWORK.search(line)), None):
         return Trouble(found[:200], f"check that it is up, and that `{login}` reaches it")
     if code is None:
-        return Trouble("the login has not finished", f"check that `{login} true` returns")
+        fix = f"check that `{login} true` returns, and that no shell start-up file reads its input"
+        return Trouble("the login has not finished", fix)
     return Trouble(
-        last or "ssh has failed", f"try `{login}`", passing=bool(_CROWDED.search(ending))
+        "; ".join(line.rstrip(".") for line in lines[-3:])[:300] or "ssh has failed",
+        f"try `{login}`",
+        passing=bool(_CROWDED.search(ending)),
     )

@@ -20,9 +20,15 @@ from spmdjob.ssh.reaching import release, troubles
 from spmdjob.ssh.reaching.troubles import Trouble
 
 # Nothing here bears on host keys. Many hosts cannot all prompt, nor all forward one port, and a
-# connection that others had come to share could not be ended.
-_OPTIONS = ("BatchMode=yes", "ClearAllForwardings=yes", "ControlMaster=no", "RemoteCommand=none")
-_CONNECT_SECONDS, _LOGIN_SECONDS, _INSTALL_SECONDS = 10, 45, 300
+# connection that others had come to share could not be ended. Its errors are needed, and no more.
+_OPTIONS = (
+    "LogLevel=ERROR",
+    "BatchMode=yes",
+    "ClearAllForwardings=yes",
+    "ControlMaster=no",
+    "RemoteCommand=none",
+)
+_CONNECT_SECONDS, _LOGIN_SECONDS, _INSTALL_SECONDS = 10, 30, 300
 _EXIT_SECONDS = 1
 # What a login prints comes before it. The command line, which a shell may echo, does not have it.
 _MARKER = b"spmdjob has arrived\n"
@@ -92,8 +98,9 @@ class Tunnel:
         tunnel = cls(process)
         try:
             await tunnel._boot()
-        except (EOFError, OSError, ValueError, asyncio.LimitOverrunError):
+        except (EOFError, OSError, ValueError, asyncio.LimitOverrunError) as error:
             code = await tunnel.close()
+            code = None if isinstance(error, TimeoutError) else code
             said = tunnel._stderr.decode(errors="replace")
             raise Unreachable(troubles.of_ssh(machine, python, code, said)) from None
         except BaseException:

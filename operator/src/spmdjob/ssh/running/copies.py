@@ -149,15 +149,3 @@ class Copies:
         if self.fleet.connected:
             raise NotFound(f"{self.record.job.name} has been deleted")
         raise Unreachable(Trouble("no host answers"))
-
-
-async def newest_record(fleet: Fleet) -> Record | None:
-    """Of the attended name. If hosts have different jobs of that name, the one made last."""
-    newest: dict[str, tuple[list[Any], int]] = {}
-    for remote in fleet.connected:
-        if sight := remote.sight:
-            found = sight["stamp"], remote.index
-            newest[sight["uid"]] = max(newest.get(sight["uid"], found), found)
-    stored = [await fleet.remotes[index].ask("record") for _, index in newest.values()]
-    records = map(Record.from_host, filter(None, stored))
-    return max(records, key=lambda one: one.job.metadata.creation_timestamp or 0, default=None)

@@ -25,7 +25,7 @@ def lacks(survey: Json, program: str | None, device: str | None, code_bytes: int
             f"{needed / 2**20:.0f} MiB; free some disk space"
         )
     if not survey["has_program"]:
-        where = "" if "/" in (program or "") else f" on the PATH that ssh gives ({survey['path']})"
+        where = "" if "/" in (program or "") else f" on its PATH ({survey['path']})"
         yield (
             f"it has no program {program}{where}; change the command, or name a virtual "
             "environment's interpreter with --python"
@@ -33,7 +33,7 @@ def lacks(survey: Json, program: str | None, device: str | None, code_bytes: int
     if device and not survey["devices"]["found"]:
         yield (
             f"it has no {device.upper()} (no {_DEVICE_FILES[device]}); to rehearse on its CPUs, "
-            "use --set accelerator=cpu"
+            "use --set env.JAX_PLATFORMS=cpu, or for PyTorch --set env.PJRT_DEVICE=CPU"
         )
 
 

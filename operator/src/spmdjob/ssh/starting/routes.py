@@ -85,8 +85,8 @@ def explain(tried: Mapping[str, Outcomes], names: Sequence[str], chosen: Sequenc
     needed = {route.port for route in closed}
     if not any(outcomes[r] == REACHED for r in outcomes if r.source != r.target):
         return (
-            f"{sources} cannot reach it on {_ports(needed)} at {' or '.join(tried)}; allow that in "
-            f"the firewall, or give an address that works: {names[closed[0].target]}=ADDRESS"
+            f"{sources} cannot reach it on {_ports(needed)} at {' or '.join(tried)}; give an "
+            f"address that works, as in {names[closed[0].target]}=ADDRESS, or open the firewall"
         )
     fix = "allow that in the firewall"
     if needed <= set(chosen):

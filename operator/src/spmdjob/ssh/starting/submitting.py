@@ -15,11 +15,13 @@ from spmdjob.api.job import MACHINES_ANNOTATION, SPMDJob
 from spmdjob.api.status import Phase, Status
 from spmdjob.api.template import declared_env
 from spmdjob.errors import AlreadyExists, ClusterError
-from spmdjob.ssh import plan
+from spmdjob.ssh import finding, plan, removing
+from spmdjob.ssh.naming import site
+from spmdjob.ssh.naming.site import Site
 from spmdjob.ssh.reaching import release
 from spmdjob.ssh.reaching.fleet import Fleet, Remote, by_host, on_each
 from spmdjob.ssh.record import Addresses, Record, Stamp
-from spmdjob.ssh.running.copies import Copies, newest_record
+from spmdjob.ssh.running.copies import Copies
 from spmdjob.ssh.running.steward import Steward
 from spmdjob.ssh.starting import checks
 from spmdjob.ssh.starting.network import Trial
@@ -43,6 +45,8 @@ class Submission:
         self._ports = plan.read_ports(ports, job.spec.shape)
         self._users, self._code = plan.users_variables(job, os.environ), Shipment(code)
         self._device = plan.device_kind(job.spec.shape, self._users)
+        if advice := plan.checkpoint_advice(job):
+            remark(advice)
         self._common = {
             "release": release.digest(),
             "has_code": code is not None,
@@ -51,10 +55,16 @@ class Submission:
 
     async def carry_out(self, *, replace: bool) -> Copies:
         await self._fleet.attend(self._job.name, patiently=True)
-        if old := await newest_record(self._fleet):
+        name, known = self._job.name, site.recall(self._job.name)
+        if records := await finding.records_on(self._fleet.connected, name):
             if not replace:
-                raise _already_exists(old)
-            await self._stop(Copies(self._fleet, old))
+                raise _already_exists(records[-1])
+            await self._make_way(Copies(self._fleet, records[-1]), known)
+        elif known and not set(known.names) & set(self._fleet.site.names):
+            machines = ",".join(known.names)
+            self._remark(
+                f"the {name} on {machines} is left alone; to reach it, add --ssh {machines}"
+            )
         surveys, problems = await self._survey(occupied=False)
         free = {remote: one["addresses"] for remote, one in surveys.items() if not one["busy"]}
         trial = Trial(self._job.spec.shape, self._ports, self._fleet.remotes, free)
@@ -64,20 +74,28 @@ class Submission:
         await self._install(record)
         return Copies(self._fleet, record, claimed=True)
 
-    async def _stop(self, old: Copies) -> None:
+    async def _make_way(self, old: Copies, known: Site | None) -> None:
+        """The old job's code stays if it had these machines, so that little must be sent."""
         name, machines = self._job.name, ",".join(old.record.machines)
-        if old.alive and not old.has_the_right_machines:
-            raise AlreadyExists(
-                f"the old {name} runs on other machines, {machines}; first end it on all of them: "
-                f"spmdjob delete {name}"
-            )
-        if old.alive:
-            # A job that could not start is no reason to lose the one that runs.
-            self._refuse((await self._survey(occupied=True))[1])
+        is_here = bool(old.sights) and old.has_the_right_machines
+        if is_here and not old.alive:
+            return
+        # A job that could not start is no reason to lose the one that runs.
+        self._refuse((await self._survey(occupied=True))[1])
+        if is_here:
             self._remark(f"stopping the old {name}")
             await Steward(old, self._remark).stop_for_good()
-        elif not old.has_the_right_machines:
-            self._remark(f"the old {name} was on {machines}, and is replaced only on those named")
+            return
+        if known is None or known.names != old.record.machines:
+            raise AlreadyExists(
+                f"the old {name} has other machines; first run `spmdjob delete {name} --ssh "
+                f"{machines}`"
+            )
+        self._remark(f"deleting the old {name} from {machines}")
+        async with contextlib.aclosing(Fleet(known)) as others:
+            steward = Steward(await finding.find(others, name), self._remark)
+            if problem := await removing.remove(steward, self._remark):
+                self._remark(problem)
 
     async def _survey(
         self, *, occupied: bool
@@ -99,10 +117,8 @@ class Submission:
     def _refuse(self, problems: list[tuple[Remote, str]]) -> None:
         if problems:
             failing, hosts = len(dict(problems)), count(len(self._fleet.remotes), "host")
-            raise ClusterError(
-                f"{self._job.name} was not started, because of {failing} of its {hosts}:"
-                + by_host(problems)
-            )
+            which = f", because of {failing} of its {hosts}" * (len(self._fleet.remotes) > 1)
+            raise ClusterError(f"{self._job.name} was not started{which}:{by_host(problems)}")
 
     def _new_record(self, addresses: Addresses) -> Record:
         names, metadata = self._fleet.site.names, self._job.metadata
