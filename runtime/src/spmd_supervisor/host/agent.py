@@ -17,7 +17,7 @@ from spmd_supervisor.host import frames
 from spmd_supervisor.host.folder import Json
 from spmd_supervisor.host.requests import Requests
 
-_LOOK_SECONDS = 0.1
+_FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.05, 1
 _CHUNK = 64 * 1024
 
 
@@ -25,6 +25,7 @@ class _Agent:
     def __init__(self, root: str) -> None:
         self._requests = Requests(root)
         self._writing, self._looking = threading.Lock(), threading.Lock()
+        self._changed = threading.Event()
         self._heard_at = time.monotonic()
         self._told: Json | None = None
         self._told_at = 0.0
@@ -72,13 +73,21 @@ class _Agent:
         self._send(reply, output)
 
     def _watch(self) -> None:
+        """Often after a change, since more tend to follow, and then seldom."""
+        pause = _FIRST_LOOK_SECONDS
         while True:
-            self._tell_how_it_stands()
-            time.sleep(_LOOK_SECONDS)
+            if self._changed.wait(pause):
+                self._changed.clear()
+                pause = _FIRST_LOOK_SECONDS
+            else:
+                self._tell_how_it_stands()
+                pause = min(2 * pause, _LAST_LOOK_SECONDS)
 
     def _tell_how_it_stands(self) -> None:
         with self._looking, contextlib.suppress(OSError):
             sight, now = self._requests.sight(), time.monotonic()
+            if sight != self._told:
+                self._changed.set()
             if sight != self._told or now > self._told_at + frames.BEAT_SECONDS:
                 self._told, self._told_at = sight, now
                 self._send({"sight": sight})

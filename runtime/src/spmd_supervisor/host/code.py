@@ -32,7 +32,7 @@ def lacking(folder: JobFolder, listing: Listing) -> list[str]:
 
 
 def install(folder: JobFolder, listing: Listing, contents: Mapping[str, bytes]) -> list[str]:
-    """Returns the new names of what was in the way, and was not ours."""
+    """`contents` has the files that were lacking. Returns the new names of what was in the way."""
     _take_out(folder, keeping=listing)
     if not listing:
         return []
@@ -41,7 +41,8 @@ def install(folder: JobFolder, listing: Listing, contents: Mapping[str, bytes]) 
         json.dump(listing, file)
     set_aside = []
     for path, mark in sorted(listing.items()):
-        if _mark_of(folder, path) == mark:
+        is_unsent = mark[0] in (FILE, PROGRAM) and path not in contents
+        if is_unsent or _mark_of(folder, path) == mark:
             continue
         place = os.path.join(folder.work, path)
         if os.path.lexists(place):
@@ -49,7 +50,7 @@ def install(folder: JobFolder, listing: Listing, contents: Mapping[str, bytes]) 
             set_aside.append(next(name for name in names if not os.path.lexists(name)))
             os.rename(place, set_aside[-1])
             _forget_bytecode(place)
-        _write(place, mark, contents.get(path))
+        _write(place, mark, contents.get(path, b""))
     return set_aside
 
 
@@ -77,13 +78,11 @@ def _take_out(folder: JobFolder, keeping: Listing) -> None:
         _remove_if_empty(folder.work)
 
 
-def _write(place: str, mark: str, content: bytes | None) -> None:
+def _write(place: str, mark: str, content: bytes) -> None:
     if mark == FOLDER:
         os.mkdir(place)
     elif mark[0] == LINK:
         os.symlink(mark[1:], place)
-    elif content is None:
-        raise OSError(f"{place} changed while the code was being sent")
     else:
         mode = 0o777 if mark[0] == PROGRAM else 0o666
         descriptor = os.open(place, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)

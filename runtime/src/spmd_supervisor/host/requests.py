@@ -22,7 +22,7 @@ from spmd_supervisor.host.frames import Refused
 from spmd_supervisor.protocol.setup import PRINT_STACKS
 
 _FULL_BYTES = 2**20
-_LOOK_SECONDS = 0.1
+_FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.1, 0.5
 _CHUNK = 64 * 1024
 Claim = list[Any]
 
@@ -215,12 +215,13 @@ class Requests:
         return [start, logbook.end(prefix)]
 
     def log(self, position: int, attempt: int | None, wait: float) -> tuple[int, bytes]:
-        deadline = time.monotonic() + wait
+        deadline, pause = time.monotonic() + wait, _FIRST_LOOK_SECONDS
         while True:
             reached, lines = logbook.read(self._folder.logs, position, attempt)
             if reached != position or time.monotonic() >= deadline:
                 return reached, lines
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(pause)
+            pause = min(1.5 * pause, _LAST_LOOK_SECONDS)
 
     def run(self, command: list[str], timeout: float | None, most: int) -> tuple[Json, bytes]:
         launch = self._launch
