@@ -23,7 +23,7 @@ demo-failure: env ## Watch a host raise, and the job explain it and resume
 	@rm -rf .cache/failure-demo
 	$(BIN)/spmdjob run examples/failure/job.yaml --local
 
-check: lint ## Lint, types and the fast tests, in about three minutes
+check: lint ## Lint, types and the fast tests, in under four minutes
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m "not slow" \
 	  --ignore tests/cluster --ignore tests/ssh --ignore tests/pytorch --ignore tests/jaxes
 

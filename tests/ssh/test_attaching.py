@@ -27,6 +27,9 @@ def test_training_outlives_a_killed_controller_and_a_restart_waits_for_the_next(
     user.mark("crash.0.1")
     user.sees_no_script_on(user.hosts[1])
     assert not user.marked("up.1.*")
+    user.until(lambda: user.status()["phase"] == "Restarting")
+    assert "no command controls it" in user.status()["message"]
+    assert "a bad row" in user.do("logs", "job", "--culprit").output
 
     waiter = user.start("wait", "job", "--ssh", "vm0,vm1", "--json", env=user.elsewhere())
     user.sees_attempt(1)
@@ -130,3 +133,20 @@ def test_detach_leaves_a_controller_until_the_job_ends_and_interrupting_wait_sto
     user.sees_nothing_running()
     assert not user.marked("saved.*")
     assert user.status()["phase"] == "Succeeded"
+
+
+@pytest.mark.slow
+def test_closing_the_terminal_while_no_host_answers_still_leaves_a_controller(user):
+    job = user.run()
+    user.sees_attempt(0)
+    user.rig.laptop.configure("vm0 vm1", Port=2)
+    for host in user.hosts:
+        host.drop_connections()
+    job.prints("no host answers")
+    os.killpg(job.process.pid, signal.SIGHUP)
+    job.ends(128 + signal.SIGHUP)
+    user.rig.laptop.configure("vm0 vm1", Port=22)
+    user.mark("crash.0.1")
+    user.sees_attempt(1)
+    user.mark("end")
+    user.sees_nothing_running()

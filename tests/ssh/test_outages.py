@@ -1,6 +1,7 @@
 """Hosts that reboot, stay away or run out of disk cost the job none of its restarts."""
 
 import os
+import shutil
 import signal
 
 from tests.ssh.user import brief, trainer
@@ -79,3 +80,18 @@ def test_a_job_whose_first_attempt_cannot_start_in_time_exits_4(user):
     assert "disk of vm1 is full" in user.do("resume", "job", code=3).log
     user.do("wait", "job", code=4)
     user.sees_nothing_running()
+
+
+def test_a_machine_that_comes_back_without_its_files_is_named_with_the_fix(user):
+    job, vm1 = user.run(), user.hosts[1]
+    user.sees_attempt(0)
+    vm1.power_off()
+    shutil.rmtree(vm1.home / ".spmdjob")
+    vm1.boot()
+    job.prints("vm1 no longer has the job's files; run it again with --replace")
+    assert [brief(one) for one in user.status()["failures"]] == [
+        ("Infrastructure", "NodeLost", "vm1")
+    ]
+    user.mark("end")
+    user.run("--replace").ends(0)
+    job.ends(130)

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.ssh.user import User, trainer
+from tests.ssh.user import User, brief, trainer
 from tests.sshhosts import Rig, obstacle
 
 pytestmark = pytest.mark.slow
@@ -23,8 +23,9 @@ class Scene:
     def __init__(self, stack, hosts=2, **spec):
         self.user = User(stack.enter_context(Rig(hosts)))
         self.job = self.user.run(on="vm0,vm1", **spec)
-        self.job.prints("2 hosts are running")
-        self.user.sees_attempt(0, hosts=2)
+        self.job.prints(" are running")
+        # Each island's host is process 0, so they leave one mark.
+        self.user.sees_attempt(0, hosts=1 if spec.get("islands") else 2)
         self._holes = stack.enter_context(contextlib.ExitStack())
         self.mend = self._holes.close
 
@@ -50,7 +51,16 @@ def scenes():
         frozen.job.process.send_signal(signal.SIGSTOP)
         frozen.cut_off(0, 1)
         frozen.user.mark("end")
-        yield {"asleep": asleep, "hidden": hidden, "off": off, "gone": gone, "frozen": frozen}
+        island = Scene(stack, islands=True, slices=2, minSlices=1)
+        island.user.hosts[1].power_off()
+        yield {
+            "asleep": asleep,
+            "hidden": hidden,
+            "off": off,
+            "gone": gone,
+            "frozen": frozen,
+            "island": island,
+        }
 
 
 def test_a_laptop_that_falls_silent_is_replaced_and_on_its_return_sees_the_end(scenes):
@@ -106,3 +116,15 @@ def test_a_laptop_that_wakes_judges_nothing_by_what_it_heard_before_it_slept(sce
     scene.job.process.send_signal(signal.SIGCONT)
     scene.mend()
     assert scene.job.ends(0).status["phase"] == "Succeeded"
+
+
+def test_an_island_that_no_other_reaches_is_lost_and_holds_up_no_stop(scenes):
+    user, job = scenes["island"].user, scenes["island"].job
+    job.prints("on node vm1 was lost")
+    job.process.send_signal(signal.SIGINT)
+    assert [brief(one) for one in job.ends(130).status["failures"]] == [
+        ("Infrastructure", "NodeLost", "vm1")
+    ]
+    assert job.status["phase"] == "Suspended"
+    assert "could not be told to stop" in job.log
+    user.sees_nothing_running()
