@@ -20,6 +20,7 @@ from spmd_supervisor.command.kept_programs import KeptPrograms
 from spmd_supervisor.command.kept_snapshots import KeptSnapshots
 from spmd_supervisor.command.output import Output
 from spmd_supervisor.command.standby.keeping import Standbys
+from spmd_supervisor.joining.addresses import listen_everywhere
 from spmd_supervisor.protocol import wire
 from spmd_supervisor.protocol.server import Server
 from spmd_supervisor.protocol.setup import POD_UID_VARIABLE, SECRET_VARIABLE, Setup
@@ -85,10 +86,7 @@ class Supervisor:
     def _listener(self) -> socket.socket:
         if self._setup.listen_fd is not None:
             return socket.socket(fileno=self._setup.listen_fd)
-        if socket.has_dualstack_ipv6():
-            address = ("::", wire.PORT)
-            return socket.create_server(address, family=socket.AF_INET6, dualstack_ipv6=True)
-        return socket.create_server(("", wire.PORT))
+        return listen_everywhere(wire.PORT)
 
     def _listen_to_signals(self) -> None:
         loop = asyncio.get_running_loop()

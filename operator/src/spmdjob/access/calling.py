@@ -6,7 +6,6 @@ So they work in a notebook, whose own loop is running, and go on while the calle
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Coroutine
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -18,11 +17,8 @@ class Caller:
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self._thread.start()
 
-    def begin(self, work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
-        return asyncio.run_coroutine_threadsafe(work, self.loop)
-
     def call(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        future = self.begin(work)
+        future = asyncio.run_coroutine_threadsafe(work, self.loop)
         try:
             return future.result()
         finally:

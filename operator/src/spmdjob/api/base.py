@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
 GROUP = "spmdjob.dev"
@@ -33,3 +33,9 @@ class Model(BaseModel):
 
     def to_json(self) -> Json:
         return self.model_dump(mode="json", exclude_none=True)
+
+
+def first_mistake(error: ValidationError) -> str:
+    """In something that was stored, for a message that says where and what."""
+    first = error.errors()[0]
+    return f"at {'.'.join(map(str, first['loc']))}: {first['msg']}"

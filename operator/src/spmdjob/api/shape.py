@@ -70,12 +70,16 @@ class Shape:
         return 1 if self.islands else self.slices
 
     @property
+    def mesh_hosts(self) -> int:
+        return self.mesh_slices * self.hosts_per_slice
+
+    @property
     def mesh_devices(self) -> int:
-        return self.mesh_slices * self.hosts_per_slice * self.devices_per_host
+        return self.mesh_hosts * self.devices_per_host
 
     @property
     def mesh_processes(self) -> int:
-        return self.mesh_slices * self.hosts_per_slice * self.processes_per_host
+        return self.mesh_hosts * self.processes_per_host
 
     @property
     def hosts(self) -> int:

@@ -15,6 +15,7 @@ from collections.abc import (
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from spmdjob.access import refusals
 from spmdjob.access.calling import Caller, end_other_tasks, step
 from spmdjob.access.folding import LogLine
 from spmdjob.access.hosts import at_work, select
@@ -85,10 +86,8 @@ class Client:
         else:
             job = load_job(manifest, overrides, remark=self._connection.remark)
         ref = Ref(self._namespace_for(job), job.name)
-        if job.spec.code and code is None:
-            raise Invalid(
-                "spec.code goes with the job that it was sent for; send it again: --code DIR"
-            )
+        if code is None:
+            refusals.refuse_stored_code(job)
         parts = bundle.pack(Path(code)) if code is not None else []
         if replace:
             self._call(jobs.rehearse(self._connection, ref, job))

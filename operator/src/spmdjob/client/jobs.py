@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from spmdjob.api.base import API_VERSION, GROUP, PLURAL, Json
-from spmdjob.api.job import NAME_PATTERN, SPMDJob
+from spmdjob.access import refusals
+from spmdjob.api.base import API_VERSION, GROUP, PLURAL, Json, first_mistake
+from spmdjob.api.job import SPMDJob
 from spmdjob.api.status import Phase, Status
 from spmdjob.api_server import ApiError, core_path, job_path
 from spmdjob.client.connection import Connection
@@ -35,8 +36,7 @@ class Ref:
 
     def __post_init__(self) -> None:
         check_namespace(self.namespace)
-        if not re.fullmatch(NAME_PATTERN, self.name):
-            raise NotFound(f"{self.name!r} cannot be a job's name; `spmdjob list` shows them")
+        refusals.check_name(self.name)
 
     @classmethod
     def to(cls, job: SPMDJob) -> "Ref":
@@ -133,8 +133,7 @@ async def suspend(connection: Connection, ref: Ref) -> SPMDJob:
 
 async def resume(connection: Connection, ref: Ref, slices: int | None) -> SPMDJob:
     job = await read(connection, ref)
-    if job.has_ended:
-        raise Invalid(f"{job.name} has ended; to run it again: spmdjob run FILE --replace")
+    refusals.refuse_to_resume_if_ended(job)
     if slices in (None, job.spec.slices):
         return await patch(connection, job, {"suspend": False})
     if not job.spec.suspend:
@@ -189,7 +188,7 @@ async def _create(connection: Connection, ref: Ref, manifest: Json) -> SPMDJob:
     if notes.get(_SUBMISSION) == manifest["metadata"]["annotations"][_SUBMISSION]:
         return existing
     phase = (existing.status or Status()).phase
-    verb = "resume" if phase is Phase.SUSPENDED else "logs" if phase.final else "wait"
+    verb = refusals.verb_to_go_on(phase)
     raise AlreadyExists(
         f"there is already a job {ref.name} in the namespace {ref.namespace} ({phase}).\n"
         f"  To go on with it:   spmdjob {verb} {ref.name} -n {ref.namespace}\n"
@@ -231,8 +230,7 @@ def _parse(stored: Json) -> SPMDJob:
     try:
         return SPMDJob.from_server(stored)
     except ValidationError as error:
-        first = error.errors()[0]
         raise ClusterError(
-            f"cannot read the job {stored['metadata']['name']}, at "
-            f"{'.'.join(map(str, first['loc']))}: {first['msg']}; is the cluster's spmdjob newer?"
+            f"cannot read the job {stored['metadata']['name']}, "
+            f"{first_mistake(error)}; is the cluster's spmdjob newer?"
         ) from None

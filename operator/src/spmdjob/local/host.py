@@ -15,8 +15,8 @@ from spmd_supervisor import __main__ as supervisor
 from spmd_supervisor.command import processes
 from spmd_supervisor.protocol.setup import POD_UID_VARIABLE, SECRET_VARIABLE, Setup
 from spmdjob.api.shape import HostId
-from spmdjob.api.status import FailureKind, Status
-from spmdjob.decide.failures import reasons
+from spmdjob.api.status import Status
+from spmdjob.control import endings
 from spmdjob.decide.world import Evidence, Instance
 
 LOOPBACK = "127.0.0.1"
@@ -107,10 +107,7 @@ class LocalHost:
 
 
 def _ending(returned: int) -> Evidence:
-    if returned in (0, 128 + signal.SIGTERM):
-        return Evidence(reasons.TERMINATED, "its supervisor was ended")
-    how = f"was killed by signal {-returned}" if returned < 0 else f"exited with code {returned}"
-    return Evidence(reasons.INSTANCE_EXITED, f"its supervisor {how}", kind=FailureKind.WORKLOAD)
+    return endings.ENDED if returned in (0, 128 + signal.SIGTERM) else endings.died(returned)
 
 
 def memory_bytes() -> int:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
-from spmdjob.access import results
+from spmdjob.access import refusals, results
 from spmdjob.access.calling import step
 from spmdjob.access.folding import LogLine
 from spmdjob.access.lines import Wanted
@@ -126,8 +126,7 @@ class SshClient:
 
     def resume(self, job: str, *, slices: int | None) -> SPMDJob:
         found = self.get(job)
-        if found.has_ended:
-            raise Invalid(f"{found.name} has ended; to run it again: spmdjob run FILE --replace")
+        refusals.refuse_to_resume_if_ended(found)
         if slices not in (None, found.spec.slices):
             raise Invalid(
                 f"over ssh a job keeps its machines; for {slices} slices, run it again with "
@@ -157,9 +156,7 @@ class SshClient:
     async def _run(
         self, hosts: Sequence[HostId], parallel: int, op: str, **arguments: object
     ) -> dict[HostId, CommandResult]:
-        remotes = dict(
-            zip(self._steward.job.spec.shape.host_ids(), self._fleet.remotes, strict=True)
-        )
+        remotes = self._steward.copies.remotes
         seats = asyncio.Semaphore(parallel)
 
         async def run(host: HostId) -> CommandResult:

@@ -1,11 +1,11 @@
 """Finds jobs on machines, from what the machines hold."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from spmdjob.api.job import NAME_PATTERN, SPMDJob
+from spmdjob.access import refusals
+from spmdjob.api.job import SPMDJob
 from spmdjob.api.shape import HostId
 from spmdjob.decide.world import Instance, Obstacle
 from spmdjob.errors import ClusterError, Invalid, NotFound, SPMDJobError
@@ -19,8 +19,7 @@ from spmdjob.ssh.running.steward import Steward
 
 async def find(fleet: Fleet, name: str) -> Copies:
     name = name.removeprefix("spmdjob/")
-    if not re.fullmatch(NAME_PATTERN, name):
-        raise NotFound(f"{name!r} cannot be a job's name; `spmdjob list` shows them")
+    refusals.check_name(name)
     await _reach(fleet, name)
     if records := await records_on(fleet.connected, name):
         if not ((copies := Copies(fleet, records[-1])).sights and copies.has_the_right_machines):
@@ -54,7 +53,7 @@ async def instances_of(copies: Copies, job: SPMDJob) -> dict[HostId, Instance]:
     """For showing. One on a machine that does not answer is not known to run."""
     with contextlib.closing(Hosts(copies, lambda: None)) as hosts:
         found = hosts.instances(job)
-    for host, remote in zip(job.spec.shape.host_ids(), copies.fleet.remotes, strict=True):
+    for host, remote in copies.remotes.items():
         if host in found and not remote.connected:
             why = Obstacle("no answer over ssh", str(remote.trouble))
             found[host] = replace(found[host], running=False, obstacle=why)

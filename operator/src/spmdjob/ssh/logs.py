@@ -26,7 +26,7 @@ class Logs:
     def __init__(self, steward: Steward, wanted: Wanted, remark: Callable[[str], None]) -> None:
         self._steward, self._wanted, self._remark = steward, wanted, remark
         self._fleet, job = steward.copies.fleet, steward.job
-        self._remotes = dict(zip(job.spec.shape.host_ids(), self._fleet.remotes, strict=True))
+        self._remotes = steward.copies.remotes
         self._ids = {remote: host for host, remote in self._remotes.items()}
         self._hosts = foremost(job, wanted.hosts, wanted.most)
         self._positions: dict[HostId, int] = {}

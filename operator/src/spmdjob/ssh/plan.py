@@ -9,6 +9,7 @@ from spmd.wording import count
 from spmd_supervisor.host.occupancy import MARK_VARIABLE
 from spmd_supervisor.joining.addresses import OF_THE_HOST, OF_THE_ISLAND
 from spmd_supervisor.protocol import wire
+from spmdjob.access import refusals
 from spmdjob.api import accelerators
 from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
@@ -55,8 +56,7 @@ def door_ports(ports: Sequence[int]) -> Sequence[int]:
 
 def check_fit(job: SPMDJob, machines: Sequence[Machine]) -> None:
     spec, shape = job.spec, job.spec.shape
-    if spec.code:
-        raise Invalid("spec.code goes with the job that it was sent for; send it again: --code DIR")
+    refusals.refuse_stored_code(job)
     groups = [list(group) for _, group in itertools.groupby(machines, lambda one: one.tpu_vm)]
     vms = groups if machines[0].tpu_vm and shape.tpu else []
     for first, *_ in vms:

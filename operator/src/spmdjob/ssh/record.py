@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 from pydantic import ValidationError
 
-from spmdjob.api.base import Json, Model
+from spmdjob.api.base import Json, Model, first_mistake
 from spmdjob.api.job import SPMDJob
 from spmdjob.errors import ClusterError
 
@@ -39,8 +39,7 @@ class Record(Model):
         try:
             return cls.model_validate(stored, extra="ignore")
         except ValidationError as error:
-            first = error.errors()[0]
             raise ClusterError(
-                f"cannot read a job on the hosts, at {'.'.join(map(str, first['loc']))}: "
-                f"{first['msg']}; was it run by a newer spmdjob?"
+                f"cannot read a job on the hosts, {first_mistake(error)}; "
+                "was it run by a newer spmdjob?"
             ) from None

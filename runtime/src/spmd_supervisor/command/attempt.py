@@ -209,7 +209,9 @@ class Attempt:
                 os.makedirs(own, exist_ok=True)
                 process = ready.release(index) if ready else spawn(command, env, own, streams)
             except (OSError, ValueError) as error:
-                self._fail_to_start(failures.cannot_run(command[0], error, time.time()))
+                exists = "/" in command[0] and os.path.isfile(command[0])
+                failure = failures.cannot_run(command[0], error, time.time(), exists=exists)
+                self._fail_to_start(failure)
                 return False
             self._children.append(Child(process, own, streams))
         if self._roster is not None:

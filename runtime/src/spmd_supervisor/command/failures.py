@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import signal
 from dataclasses import replace
 
@@ -57,8 +56,8 @@ def interrupted(now: float) -> Failure:
     return Failure(wire.INTERRUPTED, now, shell_code(-signal.SIGTERM), summary)
 
 
-def cannot_run(program: str, error: OSError | ValueError, now: float) -> Failure:
-    if isinstance(error, FileNotFoundError) and "/" in program and os.path.isfile(program):
+def cannot_run(program: str, error: OSError | ValueError, now: float, *, exists: bool) -> Failure:
+    if isinstance(error, FileNotFoundError) and exists:
         fix = "its #! line names an interpreter that is missing, or has a Windows line ending"
         return Failure(wire.CANNOT_RUN, now, 126, one_line(f"cannot run {program!r}: {fix}"))
     if isinstance(error, FileNotFoundError):

@@ -7,6 +7,8 @@ import socket
 import threading
 from collections.abc import Sequence
 
+from spmd_supervisor.joining.addresses import listen_everywhere
+
 REACHED, REFUSED, STRANGER, SILENT = "reached", "refused", "stranger", "silent"
 ANY_PORT = 0
 _DIAL_SECONDS = 3
@@ -20,7 +22,7 @@ class Listeners:
         self.taken: list[tuple[int, str]] = []
         for port in ports:
             try:
-                listener = _on_every_interface(port)
+                listener = listen_everywhere(port, backlog=1024)
             except OSError as error:
                 self.taken.append((port, str(error.strerror).partition(" (")[0]))
                 continue
@@ -66,10 +68,3 @@ def _try(address: str, port: int, word: str) -> str:
     except (OSError, UnicodeError):
         return SILENT
     return REACHED if heard == word.encode() else STRANGER
-
-
-def _on_every_interface(port: int) -> socket.socket:
-    if socket.has_dualstack_ipv6():
-        six = socket.AF_INET6
-        return socket.create_server(("::", port), family=six, dualstack_ipv6=True, backlog=1024)
-    return socket.create_server(("", port), backlog=1024)

@@ -36,6 +36,10 @@ def listen(addresses: Collection[str], port: int, backlog: int | None = None) ->
     if first and not others:
         family, _, _, _, found = socket.getaddrinfo(first, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(found, family=family, backlog=backlog)
+    return listen_everywhere(port, backlog)
+
+
+def listen_everywhere(port: int, backlog: int | None = None) -> socket.socket:
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     return socket.create_server(("", port), family=family, backlog=backlog, dualstack_ipv6=both)

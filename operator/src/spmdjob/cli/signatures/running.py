@@ -82,14 +82,14 @@ def run(
     """
     from spmdjob.cli.reaching import dial_early
 
-    place = (namespace, context, kubeconfig, ssh, tpu_vms, python)
     with contextlib.ExitStack() as stack:
         dialled = stack.enter_context(dial_early(ssh, tpu_vms, python, wanted=not local))
         from spmdjob.cli.verbs.reporting import Report
 
         report = Report(as_json=json, summary=summary)
         stack.enter_context(report.errors())
-        where, overrides = Where(*place), flags.overrides(settings)
+        where = Where(namespace, context, kubeconfig, ssh, tpu_vms, python)
+        overrides = flags.overrides(settings)
         if local and where.over_ssh:
             raise Invalid("--local runs on this machine; drop it, or --ssh and --tpu-vm")
         if (ports or python) and not where.over_ssh:

@@ -15,7 +15,7 @@ from spmdjob.cli.views import narration
 from spmdjob.errors import Invalid
 from spmdjob.local.backend import LocalBackend
 from spmdjob.local.host import memory_bytes
-from spmdjob.local.plan import CannotRunLocally, local_shape, most_hosts
+from spmdjob.local.plan import local_shape, most_hosts
 from spmdjob.local.signals import run_until_stopped
 from spmdjob.manifest.loading import load_job
 
@@ -45,18 +45,15 @@ def run_local(
         raise Invalid(f"cannot run in {code}: it is not a folder")
     if outages is not None and not outages.is_dir():
         raise Invalid(f"--outages needs a folder, and {outages} is none; make it first")
-    try:
-        shape = local_shape(job.spec.shape, limit=most_hosts(memory_bytes()), **vars(resize))
-        output = LocalOutput(job.name, shape, keep_stdout_clear=report.as_json, shown=logs)
-        backend = LocalBackend(
-            job,
-            shape,
-            output.read,
-            lambda event: output.say(narration.local_event_lines(backend.job, event)),
-            outages and outages.absolute(),
-        )
-    except CannotRunLocally as error:
-        raise Invalid(str(error)) from None
+    shape = local_shape(job.spec.shape, limit=most_hosts(memory_bytes()), **vars(resize))
+    output = LocalOutput(job.name, shape, keep_stdout_clear=report.as_json, shown=logs)
+    backend = LocalBackend(
+        job,
+        shape,
+        output.read,
+        lambda event: output.say(narration.local_event_lines(backend.job, event)),
+        outages and outages.absolute(),
+    )
 
     output.say(narration.local_opening(job, shape))
     started = time.monotonic()

@@ -39,14 +39,8 @@ def host_map(job: SPMDJob, pods: Mapping[HostId, Instance], width: int) -> Text:
     islands = (status.of_slice(row.slice) for row in status.islands or ())
     culprits = set(map(_culprit, islands if status.islands else [status]))
     members, absent = at_work(job), _NOT_STARTED if job.machines else _ABSENT
-    states = {
-        i: _BLAMED
-        if i in culprits
-        else _state(pods[i], is_member=i.slice in members)
-        if i in pods
-        else absent
-        for i in shape.host_ids()
-    }
+    present = {i: _state(pod, is_member=i.slice in members) for i, pod in pods.items()}
+    states = {i: _BLAMED if i in culprits else present.get(i, absent) for i in shape.host_ids()}
     counts = Counter(states.values())
     text = Text.assemble(("Hosts", "bold"))
     for state in filter(counts.get, _STATES):

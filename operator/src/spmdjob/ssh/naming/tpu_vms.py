@@ -129,10 +129,7 @@ def _ask(questions: Iterable[str]) -> dict[str, _Answer]:
 
 def _gcloud(question: str) -> _Answer:
     # No word of a question has a space. --quiet takes each prompt's default, which changes nothing.
-    return _run("gcloud", *question.split(), "--format=json", "--quiet")
-
-
-def _run(*command: str) -> _Answer:
+    command = ["gcloud", *question.split(), "--format=json", "--quiet"]
     try:
         return subprocess.run(
             command,
@@ -145,7 +142,7 @@ def _run(*command: str) -> _Answer:
     except subprocess.TimeoutExpired:
         return None
     except OSError as error:
-        raise Invalid(f"cannot run {command[0]}: {error.strerror}. Install it again") from None
+        raise Invalid(f"cannot run gcloud: {error.strerror}. Install it again") from None
 
 
 def _read(question: str, answers: dict[str, _Answer]) -> dict[str, Any]:

@@ -8,11 +8,14 @@ two controllers can both act only while no host answers both.
 
 import asyncio
 import contextlib
+import functools
 import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from spmdjob.api.base import Json
 from spmdjob.api.job import SPMDJob
+from spmdjob.api.shape import HostId
 from spmdjob.errors import NotFound
 from spmdjob.ssh.reaching.fleet import Fleet, Remote, on_each
 from spmdjob.ssh.reaching.troubles import Trouble
@@ -35,6 +38,11 @@ class Copies:
         self._refused = False
         self._putting: dict[Remote, asyncio.Task[bool]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    @functools.cached_property
+    def remotes(self) -> dict[HostId, Remote]:
+        """Each host's machine, once those are known to be the job's."""
+        return dict(zip(self.record.job.spec.shape.host_ids(), self.fleet.remotes, strict=True))
 
     @property
     def sights(self) -> dict[Remote, dict[str, Any]]:
@@ -98,7 +106,7 @@ class Copies:
         for remote, sight in sights.items():
             is_behind = Stamp(*sight["stamp"]) < self.record.stamp or not sight["controlled"]
             if is_behind and not self._is_busy(remote):
-                self._putting[remote] = self.in_background(self._put(remote, self.record))
+                self._putting[remote] = self.in_background(self._put(remote, self.record.to_json()))
 
     async def store(self, job: SPMDJob) -> None:
         if self.claim is None:
@@ -106,7 +114,7 @@ class Copies:
         stamp = Stamp(self.claim[0], self.claim[1], self.record.stamp.serial + 1)
         # Before it is sent: a host may keep a write whose answer is lost, and no two may be alike.
         self.record = self.record.model_copy(update={"stamp": stamp, "job": job})
-        await self._put_on_all(self.record)
+        await self._put_on_all(self.record.to_json())
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
@@ -114,7 +122,7 @@ class Copies:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _put_on_all(self, record: Record | None) -> None:
+    async def _put_on_all(self, record: Json | None) -> None:
         if not (holders := list(self.sights)):
             self._raise_absence()
         prompt = [remote for remote in holders if not self._is_busy(remote)]
@@ -131,13 +139,12 @@ class Copies:
         if self._refused:
             raise Deposed
 
-    async def _put(self, remote: Remote, record: Record | None) -> bool:
+    async def _put(self, remote: Remote, record: Json | None) -> bool:
         """Whether the host has it."""
         if (claim := self.claim) is None:
             return False
         with contextlib.suppress(HostError):
-            stored = record and record.to_json()
-            if await remote.ask("put", uid=self.uid, claim=claim, record=stored):
+            if await remote.ask("put", uid=self.uid, claim=claim, record=record):
                 return True
             self._refused |= claim == self.claim
         return False

@@ -29,12 +29,12 @@ class Hosts:
     def __init__(self, copies: Copies, on_change: Callable[[], None]) -> None:
         record, self._copies, self._on_change = copies.record, copies, on_change
         self._shape, self._grace = record.job.spec.shape, plan.grace_seconds(record.job.spec)
-        self._remotes = dict(zip(self._shape.host_ids(), copies.fleet.remotes, strict=True))
+        self._remotes = copies.remotes
         self.links = Links(record.secret, report_seconds(self._shape.hosts), on_change, self._dial)
         self._witnesses = Witnesses(copies)
         self._starting: set[HostId] = set()
         self._refused: dict[HostId, str] = {}
-        self._ending: dict[str, asyncio.Task[None]] = {}
+        self._ending: set[str] = set()
         # Those that were to go while their machines did not answer. They are ended on their return.
         self._written_off: set[str] = set()
 
@@ -90,7 +90,8 @@ class Hosts:
             self._written_off.add(uid)
             self._on_change()
         elif not (instance.deleted if delete else instance.expired) and uid not in self._ending:
-            self._ending[uid] = self._copies.in_background(self._end(remote, uid, delete))
+            self._ending.add(uid)
+            self._copies.in_background(self._end(remote, uid, delete))
 
     async def _start(self, host: HostId, status: Status) -> None:
         instance = {
@@ -112,7 +113,7 @@ class Hosts:
     async def _end(self, remote: Remote, uid: str, delete: bool) -> None:
         with contextlib.suppress(HostError):  # The next pass asks again.
             await self._request(remote, "end", instance=uid, delete=delete)
-        del self._ending[uid]
+        self._ending.remove(uid)
 
     async def _request(self, remote: Remote, op: str, **arguments: object) -> None:
         if self._copies.claim is not None:

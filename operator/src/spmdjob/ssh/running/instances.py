@@ -6,7 +6,7 @@ import signal
 from spmd_supervisor.protocol import wire
 from spmdjob.api.base import Json
 from spmdjob.api.shape import HostId
-from spmdjob.api.status import FailureKind
+from spmdjob.control import endings
 from spmdjob.decide.failures import reasons
 from spmdjob.decide.world import Evidence, Instance
 
@@ -65,6 +65,5 @@ def _ending(stated: Json) -> Evidence:
     if "report" in stated or stated.get("expired") or code == -signal.SIGTERM:
         if stated["rebooted"]:
             return Evidence(_REBOOTED.reason, _REBOOTED.summary)
-        return Evidence(reasons.TERMINATED, "its supervisor was ended")
-    how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-    return Evidence(reasons.INSTANCE_EXITED, f"its supervisor {how}", kind=FailureKind.WORKLOAD)
+        return endings.ENDED
+    return endings.died(code)

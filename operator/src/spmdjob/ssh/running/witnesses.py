@@ -46,8 +46,7 @@ class Witnesses:
     async def _is_silent_to_all(self, remote: Remote) -> bool:
         """A refused connection is an answer too. One of the ports has been seen to be open."""
         record, peers = self._copies.record, list(self._copies.sights)
-        shape, addresses = record.job.spec.shape, record.addresses
-        size = shape.hosts_per_slice * shape.mesh_slices
+        size, addresses = record.job.spec.shape.mesh_hosts, record.addresses
         own_world = [one for one in peers if one.index // size == remote.index // size]
         address = (addresses.near if own_world else addresses.far or addresses.near)[remote.index]
         peers = sorted(own_world or peers, key=lambda one: abs(one.index - remote.index))

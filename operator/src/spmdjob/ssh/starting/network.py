@@ -132,9 +132,8 @@ async def _as_known_here(machine: Machine) -> list[str]:
     """The address at which `ssh` reaches it, which behind a NAT the host itself does not know."""
     with contextlib.suppress(Invalid, OSError, KeyError, UnicodeError):
         async with asyncio.timeout(_LOOKUP_SECONDS):
-            name = (await asyncio.to_thread(ssh_settings, machine.destination, machine.options))[
-                "hostname"
-            ][0]
+            settings = await asyncio.to_thread(ssh_settings, machine.destination, machine.options)
+            name = settings["hostname"][0]
             found = await asyncio.get_running_loop().getaddrinfo(name, 0, type=socket.SOCK_STREAM)
             addresses = (str(answer[4][0]) for answer in found)
             return [one for one in addresses if not one.startswith(("127.", "::1"))][:2]

@@ -33,7 +33,7 @@ Outcomes = Mapping[Route, str]
 
 
 def routes(shape: Shape, ports: Sequence[int]) -> list[Route]:
-    size = shape.hosts_per_slice * shape.mesh_slices
+    size = shape.mesh_hosts
     worlds = [range(first, first + size) for first in range(0, shape.hosts, size)]
     near = (route for world in worlds if size > 1 for route in _within(shape, world, ports))
     return list(dict.fromkeys([*near, *_between(shape, worlds, ports)]))
@@ -64,7 +64,7 @@ def _between(shape: Shape, worlds: Sequence[range], ports: Sequence[int]) -> Ite
 
 def ports_to_hold(shape: Shape, index: int, ports: Sequence[int], all: Sequence[Route]) -> set[int]:
     """A host that is a world by itself has a coordinator too, which must find its port free."""
-    leads = index % (shape.hosts_per_slice * shape.mesh_slices) == 0
+    leads = index % shape.mesh_hosts == 0
     return {*(route.port for route in all if route.target == index), *(ports if leads else ())}
 
 

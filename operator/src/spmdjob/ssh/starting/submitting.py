@@ -10,9 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from spmd.wording import count
+from spmdjob.access import refusals
 from spmdjob.api.base import Json
 from spmdjob.api.job import MACHINES_ANNOTATION, SPMDJob
-from spmdjob.api.status import Phase, Status
+from spmdjob.api.status import Status
 from spmdjob.api.template import declared_env
 from spmdjob.errors import AlreadyExists, ClusterError
 from spmdjob.ssh import finding, plan, removing
@@ -186,7 +187,7 @@ async def check_free(copies: Copies) -> None:
 
 def _already_exists(old: Record) -> AlreadyExists:
     name, phase = old.job.name, (old.job.status or Status()).phase
-    verb = "resume" if phase is Phase.SUSPENDED else "logs" if phase.final else "wait"
+    verb = refusals.verb_to_go_on(phase)
     return AlreadyExists(
         f"there is already a job {name} on {', '.join(old.machines)} ({phase}).\n"
         f"  To go on with it:   spmdjob {verb} {name}\n"
