@@ -17,3 +17,8 @@ def count(number: int, noun: str) -> str:
 def name_some(names: list[str], separator: str = ", ") -> str:
     more = len(names) - _NAMES_SHOWN
     return separator.join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def nearest_multiples(size: int, divisor: int) -> str:
+    below = size - size % divisor
+    return f"{below} or {below + divisor}" if below else str(divisor)

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.islands.membership import Membership
-from spmd.rows.shares import Shares, nearest_multiples
-from spmd.wording import count
+from spmd.rows.shares import Shares
+from spmd.wording import count, nearest_multiples
 
 _PADS = "Each batch is then padded with rows whose mask is false, so weigh the loss by the mask"
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from spmd.wording import nearest_multiples
+
 
 @dataclass(frozen=True, eq=False)
 class MeshMap:
@@ -96,11 +98,6 @@ class Shares:
 
 def rows_of(blocks: Sequence[int], block_size: int) -> NDArray[np.int64]:
     return np.ravel(np.add.outer(np.array(blocks, np.int64) * block_size, np.arange(block_size)))
-
-
-def nearest_multiples(size: int, divisor: int) -> str:
-    below = size - size % divisor
-    return f"{below} or {below + divisor}" if below else str(divisor)
 
 
 def _linked_blocks(holders: NDArray[np.int64]) -> list[list[int]]:
