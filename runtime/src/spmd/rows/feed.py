@@ -33,9 +33,10 @@ from spmd.rows.placing import Backend, Placer, Specs
 from spmd.rows.prefetch import DEFAULT_DEPTH, prefetched
 from spmd.rows.recipe import WEIGHTS, fingerprinted, recipe_of
 from spmd.rows.resuming import Reading
-from spmd.rows.shares import Shares, nearest_multiples, rows_of
+from spmd.rows.shares import Shares, rows_of
 from spmd.rows.skipping import Skip, Skipped
 from spmd.rows.streams import Stream
+from spmd.wording import nearest_multiples
 
 _log = logging.getLogger("spmd")
 

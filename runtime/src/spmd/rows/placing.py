@@ -14,7 +14,8 @@ from spmd.rows import nesting as nest
 from spmd.rows.dividing import Extent
 from spmd.rows.local_batch import Form, LocalBatch
 from spmd.rows.nesting import Path
-from spmd.rows.shares import MeshMap, Shares, nearest_multiples, rows_of
+from spmd.rows.shares import MeshMap, Shares, rows_of
+from spmd.wording import nearest_multiples
 
 # For each dimension of an array, the mesh axes that split it.
 Spec = tuple[tuple[str, ...], ...]
