@@ -64,13 +64,17 @@ def normalize(x):
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6)
 
 
+def apply_layer(layer, x):
+    q, k, v = jnp.einsum("btw,wchd->cbthd", normalize(x), layer["qkv"])
+    attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    x += jnp.einsum("bthd,hdw->btw", attended, layer["mix"])
+    return x + jax.nn.gelu(normalize(x) @ layer["up"]) @ layer["down"]
+
+
 def predict(weights, tokens):
     x = weights["bytes"][tokens] + weights["positions"]
     for layer in weights["layers"]:
-        q, k, v = jnp.einsum("btw,wchd->cbthd", normalize(x), layer["qkv"])
-        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
-        x += jnp.einsum("bthd,hdw->btw", attended, layer["mix"])
-        x += jax.nn.gelu(normalize(x) @ layer["up"]) @ layer["down"]
+        x = apply_layer(layer, x)
     return jax.nn.log_softmax(normalize(x) @ weights["out"])
 
 
@@ -79,15 +83,18 @@ def loss_of(weights, windows):
     return -jnp.take_along_axis(log_probabilities, windows[:, 1:, None], axis=-1).mean()
 
 
-def train_step(state, windows, step, rate):
-    """One step of Adam."""
+def adam(state, gradients, step, rate):
     weights, mean, square = state
-    loss, gradients = jax.value_and_grad(loss_of)(weights, windows)
     mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, gradients)
     square = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, square, gradients)
     rate *= jnp.sqrt(1 - 0.99 ** (step + 1)) / (1 - 0.9 ** (step + 1))
     weights = jax.tree.map(lambda w, m, s: w - rate * m / (s**0.5 + 1e-6), weights, mean, square)
-    return (weights, mean, square), loss
+    return weights, mean, square
+
+
+def train_step(state, windows, step, rate):
+    loss, gradients = jax.value_and_grad(loss_of)(state[0], windows)
+    return adam(state, gradients, step, rate), loss
 
 
 def write(weights, length=120, temperature=0.6):

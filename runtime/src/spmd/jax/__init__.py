@@ -9,6 +9,7 @@ from spmd.jax._diloco import DiLoCo
 from spmd.jax._export import export_safetensors
 from spmd.jax._means import mean_over_islands
 from spmd.jax._mesh import make_mesh
+from spmd.jax._pipeline import pipeline
 from spmd.jax._reusing import list_checkpoints, load_from, read_checkpoint
 from spmd.jax._start import init
 from spmd.jax._tpu import compile_only_devices
@@ -36,6 +37,7 @@ __all__ = [
     "load_from",
     "make_mesh",
     "mean_over_islands",
+    "pipeline",
     "read_checkpoint",
     "this_island",
 ]
