@@ -20,6 +20,7 @@ import numpy as np
 
 from spmd.islands import channel, network
 from spmd.islands.group import Islands
+from spmd.islands.parcels import Parcel
 from spmd.islands.parts import Gift, Part
 
 
@@ -179,6 +180,22 @@ def carry(islands, rank, hosts, megabytes, copies=1, bfloat16=False):
     mean = islands.start(parts * copies, 1, bfloat16).result()
     peak = tracemalloc.get_traced_memory()[1]
     say("mean", peak=peak, is_right=all(np.allclose(x[::97], data[0], 0.01) for x in mean.arrays))
+
+
+def relay(islands, rank, hosts, sends=True):
+    """Two islands send each other a parcel of several pieces at once, before either receives."""
+    other, size = 1 - islands.island, 3 * 2**20 + 1
+    islands.share("the start", None)
+    say("entered")
+    pass_gate("step")
+    if not sends:
+        return
+    islands.send(other, "x", Parcel([rank], [term(islands.island, rank, 0, size), np.zeros(0)]))
+    if (parcel := islands.receive(other, "x")) is None:
+        islands.start_over()
+    head, (numbers, nothing) = parcel
+    is_right = np.array_equal(numbers.view(np.float32), term(other, rank, 0, size))
+    say("parcel", is_right=is_right and head == [rank] and not nothing.size)
 
 
 def dial_through(port):

@@ -126,8 +126,8 @@ class BaseCheckpointer:
         wanted, snapshots = checked_step(step), self._snapshots
         if wanted is not None and self._is_intact():
             self._write()
-        search = Search(self._storage.folder, self._peers, wants_finite=self._examiner.is_on)
-        search.begin(self._writer.newest(), wanted, once=not self._has_saved)
+        newest, search = self._writer.newest(), self._new_search()
+        search.begin(newest, wanted, once=not self._has_saved)
         if snapshots:
             snapshots.look(wants_one=not search.is_exact)
         if search.step is not None and search.notes.excused is None:
@@ -170,7 +170,7 @@ class BaseCheckpointer:
         step, is_scheduled, wants_a_snapshot = self._take_in(step, state, metric)
         is_precious = self._notes.lasting or self._scoreboard.is_among_best(step, self._notes)
         is_prompted = self._prompts.want_a_save()
-        due = bool(force) or is_precious or is_prompted or is_scheduled
+        due = self._is_wanted(step, due=bool(force) or is_precious or is_prompted or is_scheduled)
         self._loop.stop_if_asked(self._saver)
         if self._unsaved is None:
             return False
@@ -229,6 +229,16 @@ class BaseCheckpointer:
 
     def _latest_at_the_start(self) -> int | None:
         return self._storage.folder.latest_step()
+
+    def _new_search(self) -> Search:
+        return Search(self._storage.folder, self._peers, wants_finite=self._examiner.is_on)
+
+    def _is_wanted(self, step: int, *, due: bool) -> bool:
+        return due
+
+    def _judged(self, step: int, held: Any, packed: Any) -> Notes:
+        """The notes of a checkpoint that is about to begin. The last one is committed."""
+        return self._examiner.judge(step, held, packed, self._notes)
 
     def _take_in(self, step: int, state: Any, metric: Any) -> tuple[int, bool, bool]:
         """The step, and whether `every` and `snapshot_every` ask for it."""
@@ -312,7 +322,7 @@ class BaseCheckpointer:
             self._writer.wait()
             step, held = self._unsaved
             packed = pack_together(self._storage, self._peers, step, held)
-            self._notes = self._examiner.judge(step, held, packed, self._notes)
+            self._notes = self._judged(step, held, packed)
             order = with_all_positions(self._order, self._peers)
             save = partial(self._storage.start_writing, step, packed, order)
             self._writer.start(step, self._notes, save, when_committed)

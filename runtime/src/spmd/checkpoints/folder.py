@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import math
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -59,6 +61,9 @@ class StepFolder(ABC):
     path: Any
     # The file in a step that shows it to be ours.
     mark: str
+    # A later step may yet be given up, so it must not push out an older one.
+    counts_up_to: float = math.inf
+    _only: Container[int] | None = None
 
     @abstractmethod
     def is_committed(self, step: int, beside: set[str]) -> bool:
@@ -101,8 +106,15 @@ class StepFolder(ABC):
         """The newest first."""
         names = self.names(self.path)
         steps = (step for step in newest_first(names) if before is None or step < before)
+        steps = (step for step in steps if self._only is None or step in self._only)
         moving = {name.partition(".")[0] for name in _after(_MOVING, names)}
         return (s for s in steps if str(s) not in moving and self.is_committed(s, names))
+
+    def with_only(self, steps: Container[int]) -> StepFolder:
+        """For reading: the same folder, in which no other step seems to be committed."""
+        view = copy.copy(self)
+        view._only = steps
+        return view
 
     def latest_step(self, before: int | None = None) -> int | None:
         return next(self.committed(before), None)
@@ -139,8 +151,10 @@ class StepFolder(ABC):
             os.fsync(file.fileno())
 
     def kept(self, retention: Retention, ours: Iterable[int]) -> set[int]:
-        noted = {step: self.step_notes(step) for step in ours}
-        return retention.kept(noted, self.gone_back_to(self.names(self.path)))
+        steps = set(ours)
+        noted = {step: self.step_notes(step) for step in steps if step <= self.counts_up_to}
+        pinned = [*self.gone_back_to(self.names(self.path)), *steps.difference(noted)]
+        return retention.kept(noted, pinned)
 
     def record_of_going_back(self, step: int) -> Any:
         return self.path / f"{_WENT_BACK}{step}"

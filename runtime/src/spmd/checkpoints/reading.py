@@ -55,7 +55,7 @@ def newest_whole(
     folder: StepFolder,
     peers: Peers,
     newest: int | None,
-    read: Callable[[int], Read],
+    read: Callable[[int], Found],
     rival: Callable[[int | None], Found | None],
     before: Callable[[int], int | None],
 ) -> Found | None:
@@ -65,7 +65,7 @@ def newest_whole(
     while (found := rival(step)) or step is not None:
         if found is None and step is not None:
             try:
-                found = read_together(peers, step, read)
+                found = read(step)
             except DamageError as error:
                 damage[step] = str(error)
         if found is not None:

@@ -60,10 +60,11 @@ class Search:
     def find(
         self, read: Callable[[int], Read], rival: Callable[[int | None], Found | None]
     ) -> Found | None:
+        load = partial(self._read, read=read)
         if not self.is_exact or self.step is None:
-            return newest_whole(self._folder, self._peers, self.step, read, rival, self._before)
+            return newest_whole(self._folder, self._peers, self.step, load, rival, self._before)
         try:
-            return read_together(self._peers, self.step, read)
+            return load(self.step)
         except DamageError as error:
             place = self._folder.place(self.step)
             raise DamageError(f"{place} is damaged ({error}); restore another step") from None
@@ -91,6 +92,9 @@ class Search:
                 start = f"Resuming from step {found.step}, the last finite state"
             self._say(f"{why}. {start}. If it is meant to hold that, pass check_finite=False")
         return why
+
+    def _read(self, step: int, read: Callable[[int], Read]) -> Found:
+        return read_together(self._peers, step, read)
 
     def _look_up(self, wanted: int | str, once: bool) -> tuple[int | None, list[int], bool]:
         folder = self._folder

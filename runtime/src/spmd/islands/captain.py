@@ -6,7 +6,8 @@ from spmd.islands.council import Council
 from spmd.islands.entry import Admission, Entry
 from spmd.islands.link import Message
 from spmd.islands.membership import Membership
-from spmd.islands.seats import Roster, Seat, islands_in
+from spmd.islands.parts import FinishedError
+from spmd.islands.seats import Roster, Seat, islands_in, name_islands
 from spmd.islands.turns import Turns
 
 # A wait that is longer than this is named, and a host that is asked to stop may leave it.
@@ -48,6 +49,8 @@ class Captain:
             council.record((verb, Seat(*rest[0])), rank, rest[1])
         elif verb == "stop":
             self._is_asked_to_stop = True
+        elif verb == "start_over":
+            self._start_over()
         elif verb == "fail":
             council.halt(*message)
         else:
@@ -92,6 +95,14 @@ class Captain:
         self._mind_the_wait(now)
         said, council.outbox = council.outbox, []
         return said
+
+    def _start_over(self) -> None:
+        council = self._council
+        if finished := council.roster.finished:  # It would finish as early the next time.
+            problem = f"{name_islands(finished)} finished while island {council.seat.island}"
+            council.fail(FinishedError(f"{problem} needs it; give all the same number of steps"))
+        elif not council.is_halted:
+            council.halt("starts_over")
 
     def _tell_who_is_present(self) -> None:
         council, admission = self._council, self._turns.admission

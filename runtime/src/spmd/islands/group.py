@@ -16,9 +16,11 @@ import numpy as np
 
 from spmd.errors import DisagreementError
 from spmd.islands.ballot import PUT_OFF, Verdict
+from spmd.islands.captain import PATIENCE_SECONDS
 from spmd.islands.cargo import Cargo
 from spmd.islands.hand import Task
 from spmd.islands.handover import Place, send_gift
+from spmd.islands.parcels import Parcel, send_parcel
 from spmd.islands.parts import Gift, Give, Handover, Mean, Part
 from spmd.islands.recycling import release
 from spmd.islands.seats import Seat
@@ -182,6 +184,33 @@ class Islands:
         """Raises DisagreementError on every host unless all live islands hold the same."""
         held = self.share(topic, {name: str(value) for name, value in settings.items()})
         require_same({f"island {island}": theirs for island, theirs in held.items()})
+
+    def send(self, island: int, label: str, parcel: Parcel) -> None:
+        """To the opposite number on a live island. It never waits, and holds no round."""
+        for seat, link in self._hand.links.copy().items():
+            if seat.island == island:
+                send_parcel(link, label, parcel)
+
+    def receive(self, island: int, label: str) -> Parcel | None:
+        """Waits for it. None means that some island of the last round has left the roster."""
+        hand, began = self._hand, time.monotonic()
+
+        def is_over() -> bool:
+            if time.monotonic() - began > PATIENCE_SECONDS:
+                self._station.late_sender = [island]
+            return label in hand.mailbox.whole or len(hand.seated) < len(self.live)
+
+        try:
+            self._wait(is_over)
+        finally:
+            self._station.late_sender = []
+        return hand.mailbox.whole.pop(label, None)
+
+    def start_over(self) -> NoReturn:
+        """Asks the operator to start all islands again, and waits to be stopped."""
+        self._station.report(["start_over"])
+        while True:
+            self._wait(lambda: False)
 
     def leave_when(self, is_asked: Callable[[], bool], leave: Callable[[], object]) -> None:
         """How to get out of a wait for an island that is absent, slow or has said farewell.

@@ -14,6 +14,7 @@ from spmd.islands.cargo import Array, Cargo
 from spmd.islands.exchange import MEAN, TERM, Dock, Exchange
 from spmd.islands.handover import GIVEN, Delivery
 from spmd.islands.link import Link, Message
+from spmd.islands.parcels import PARCEL, Mailbox
 from spmd.islands.parts import FinishedError
 from spmd.islands.seats import Seat, View, view_of
 
@@ -42,6 +43,7 @@ class Hand:
         # Those that have not ended, oldest first.
         self.tasks: deque[Task] = deque()
         self._dock = Dock()
+        self.mailbox = Mailbox()
         self._deliveries: dict[Seat, Delivery] = {}
         # The live islands when this one entered, with its donor and what that gave.
         self.entered: tuple[list[int], Seat | None] | None = None
@@ -110,6 +112,8 @@ class Hand:
     def room(self, sender: Seat, message: Message, size: int) -> memoryview:
         if message[0] in (TERM, MEAN):
             return self._dock.room(sender, message, size)
+        if message[0] == PARCEL:
+            return self.mailbox.room(message, size)
         if delivery := self._deliveries.get(sender):
             return delivery.room(message, size)
         return memoryview(bytearray(size))
@@ -119,6 +123,10 @@ class Hand:
             self._dock.take(sender, message, body)
             return
         with self.changed:
+            if message[0] == PARCEL:
+                self.mailbox.take(message)
+                self.changed.notify_all()
+                return
             # A donor that has been replaced may still be sending, and must not begin afresh.
             if sender not in self.links or self.entered is not None:
                 return

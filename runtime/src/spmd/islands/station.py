@@ -54,6 +54,8 @@ class Station:
         self.hand = Hand(self.seat, self.report)
         # By the script. A round that runs behind its back holds nobody up.
         self.is_awaited = False
+        # The island whose parcel the script has waited long for.
+        self.late_sender: list[int] = []
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._captain: Captain | None = None
         self._network: Network | None = None
@@ -255,7 +257,7 @@ class Station:
                 troubles[route.to.seat] = link.trouble or "it has not connected"
         self._standing = now = Standing(
             live=hand.entered is not None,
-            awaited=tuple(hand.awaited) if self.is_awaited else (),
+            awaited=tuple(hand.awaited or self.late_sender) if self.is_awaited else (),
             cut_off=tuple(sorted(troubles)),
             starts_over=hand.starts_over,
         )

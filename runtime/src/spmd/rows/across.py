@@ -28,8 +28,12 @@ def compared(
     return _compared(steps, order) if extent.membership.islands > 1 else steps
 
 
+def settings_of_order(order: DataOrder) -> dict[str, str]:
+    return {f"their data's {name.removeprefix('the ')}": str(order[name]) for name in order}
+
+
 def _compared(steps: Generator[Step, None, None], order: DataOrder) -> Generator[Step, None, None]:
-    settings = {f"their data's {name.removeprefix('the ')}": str(order[name]) for name in order}
+    settings = settings_of_order(order)
     with closing(steps):
         for step in steps:
             FEEDING.clear()
@@ -46,12 +50,13 @@ class Ending:
     def __init__(self, peers: Peers, extent: Extent) -> None:
         self._peers = peers
         self._is_whole = len(peers.members) == extent.processes
+        self._has_others = extent.membership.islands > 1
         self._stop: int | None = None
 
     @property
     def must_ask(self) -> bool:
         """An island that has yet to meet the others has held no round that it could miss."""
-        return self._stop is None and self._is_whole and bool(live_islands())
+        return self._stop is None and self._is_whole and self._has_others and bool(live_islands())
 
     def others_take(self, step: int) -> bool:
         if self.must_ask and (islands := current_islands(self._peers)):

@@ -75,7 +75,7 @@ class Placer:
                 self._place_leaves.append(None)
                 continue
             shape = (batch_size, *row_shape)
-            spec = _spec_of(path, shape, specs, shares)
+            spec = spec_of(path, shape, specs, shares)
             self._place_leaves.append(placing(nest.leaf_name(path), shape, spec))
         self._place_mask = placing("mask", (batch_size,), (shares.axes,))
         self._full_mask: Any = None
@@ -119,11 +119,13 @@ def _require_leaves(specs: Specs, paths: list[Path]) -> None:
             )
 
 
-def _spec_of(path: Path, shape: tuple[int, ...], specs: Specs, shares: Shares) -> Spec:
+def spec_of(
+    path: Path, shape: tuple[int, ...], specs: Specs, shares: Shares, root: str = "data"
+) -> Spec:
     stated = next((specs[path[:n]] for n in range(len(path), -1, -1) if path[:n] in specs), None)
     if stated is None:
         return (shares.axes,)
-    name, mesh = nest.leaf_name(path), shares.mesh
+    name, mesh = nest.leaf_name(path, root), shares.mesh
     spec = tuple(mesh.named(f"an entry in the spec of {name}", entry) for entry in stated)
     mesh.named(f"the spec of {name}", [axis for entry in spec for axis in entry])
     if (spec[0] if spec else ()) != shares.axes:

@@ -11,6 +11,7 @@ from spmd.torch._diloco import DiLoCo
 from spmd.torch._export import export_safetensors
 from spmd.torch._means import mean_over_islands
 from spmd.torch._mesh import make_mesh
+from spmd.torch._pipeline import Pipeline
 from spmd.torch._reusing import list_checkpoints, load_from
 from spmd.torch._start import init
 
@@ -22,6 +23,7 @@ __all__ = [
     "Loader",
     "Packed",
     "PeerError",
+    "Pipeline",
     "ReadError",
     "Step",
     "data_shard",

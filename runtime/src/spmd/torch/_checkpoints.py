@@ -9,9 +9,9 @@ import torch
 
 from spmd.checkpoints.checkpointer import Rules
 from spmd.checkpoints.folder import checkpoint_directory
-from spmd.checkpoints.islands.checkpointer import IslandCheckpointer
 from spmd.checkpoints.listing import choose_step, naming_damage
 from spmd.checkpoints.retention import Retention
+from spmd.checkpoints.stages.checkpointer import StageCheckpointer, own_directory
 from spmd.loop.current import current_loop
 from spmd.torch import _state
 from spmd.torch._finite import TorchSurveyor
@@ -22,12 +22,13 @@ from spmd.torch._storage import DistributedStorage
 from spmd.torch._tensors import TensorFiles
 
 
-class Checkpointer(IslandCheckpointer):
+class Checkpointer(StageCheckpointer):
     """Saves in the background, resumes on any mesh, and stops all hosts together on SIGTERM.
 
     The state is a nest of models, optimizers, anything else with a `state_dict()`, tensors and
     plain values. `restore` fills all but the plain values in place. Every process of the job must
     make the same calls. Leaving the `with` block without an error saves the last step.
+    Each stage of a Pipeline keeps its own state, in a folder such as `stage-0-of-2` in `directory`.
 
     Args:
       directory: a folder or bucket that all hosts share; by default the manifest's checkpointDir.
@@ -58,10 +59,10 @@ class Checkpointer(IslandCheckpointer):
     ) -> None:
         retention = Retention(keep, keep_every, keep_best, best_mode).checked()
         peers = joined().peers()
-        storage = DistributedStorage(checkpoint_directory(directory), retention)
+        storage = DistributedStorage(own_directory(checkpoint_directory(directory)), retention)
         snapshots = (snapshot_every, TorchCutter(storage))
         rules = Rules(every_seconds, retention, TorchSurveyor() if check_finite else None)
-        super().__init__(storage, peers, current_loop(), every, None, *snapshots, rules)
+        super().__init__(storage, peers, current_loop(), every, *snapshots, rules)
 
 
 def read_checkpoint(

@@ -13,6 +13,8 @@ import torch_xla.distributed.spmd as xs
 from numpy.typing import NDArray
 
 from spmd.arguments import whole_number
+from spmd.islands.current import stages_for
+from spmd.islands.membership import Membership
 from spmd.layout.axes import requested_axes
 from spmd.loop.current import current_loop
 from spmd.loop.steps import Step
@@ -43,7 +45,8 @@ class Loader(BaseLoader):
 
     Args:
       dataset: anything with `__len__` and `__getitem__`, or a dict of tensors or arrays.
-      batch_size: rows in the global batch. With islands, each gets its part of them.
+      batch_size: rows in the global batch. With islands, each gets its part of them, unless they
+        are the stages of a Pipeline.
       batch_axes: the mesh axes that split the rows; by default the first.
       specs: a partition spec (a tuple), or dicts and lists of them, to split other dimensions too.
       epochs: None goes on for ever. With `shuffle`, each epoch has an order of its own.
@@ -93,11 +96,11 @@ class Loader(BaseLoader):
             )
         super().__init__(
             dataset,
-            _Backend(mesh),
+            MeshBackend(mesh),
             current_loop(),
             batch_size=batch_size,
             batch_axes=batch_axes,
-            specs=_by_path(specs),
+            specs=specs_by_path(specs),
             shuffle=shuffle,
             seed=seed,
             epochs=epochs,
@@ -157,10 +160,10 @@ def feed(
     """
     steps = feed_batches(
         local_batches,
-        _Backend(mesh),
+        MeshBackend(mesh),
         current_loop(),
         batch_axes=batch_axes,
-        specs=_by_path(specs),
+        specs=specs_by_path(specs),
         batch_size=batch_size,
         start_step=start_step,
         prefetch=prefetch,
@@ -196,21 +199,27 @@ def _fetched(values: list[Any]) -> list[Any]:
 
 
 def _extent() -> Extent:
-    return Extent.of(os.environ, {a.name: a.size for a in requested_axes(None, os.environ)})
+    """Each stage of a Pipeline reads as if it were the whole job."""
+    extent = Extent.of(os.environ, {a.name: a.size for a in requested_axes(None, os.environ)})
+    is_a_stage = stages_for("a Loader, feed() or data_shard()")
+    return extent._replace(membership=Membership()) if is_a_stage else extent
 
 
-class _Backend:
+class MeshBackend:
     def __init__(self, mesh: xs.Mesh) -> None:
         self._xla_mesh = mesh
         self.mesh, self.extent = map_of(mesh), _extent()
         self.peers = joined().peers()
 
-    def sharding(self, name: str, shape: tuple[int, ...], spec: Spec) -> tuple[Indices, Assemble]:
+    def op_sharding(self, dimensions: int, spec: Spec) -> Any:
         # torch_xla wants an entry for every dimension, and an empty spec for no split at all.
         entries = [axes[0] if len(axes) == 1 else axes or None for axes in spec]
-        entries += [None] * (len(shape) - len(spec))
+        entries += [None] * (dimensions - len(spec))
         is_split = any(self.mesh.parts(axes) > 1 for axes in spec)
-        sharding = self._xla_mesh.get_op_sharding(tuple(entries) if is_split else ())
+        return self._xla_mesh.get_op_sharding(tuple(entries) if is_split else ())
+
+    def sharding(self, name: str, shape: tuple[int, ...], spec: Spec) -> tuple[Indices, Assemble]:
+        sharding = self.op_sharding(len(shape), spec)
 
         def assemble(tiles: list[NDArray[Any]]) -> Any:
             return _internals.global_tensor([as_tensor(tile) for tile in tiles], sharding, shape)
@@ -222,7 +231,7 @@ class _Backend:
         return not array.is_inference() and array._version == 0
 
 
-def _by_path(specs: Any, path: Path = ()) -> Specs:
+def specs_by_path(specs: Any, path: Path = ()) -> Specs:
     if specs is None:
         return {}
     if isinstance(specs, tuple):
@@ -232,4 +241,6 @@ def _by_path(specs: Any, path: Path = ()) -> Specs:
             f"specs holds {specs!r}; use a tuple like ('data', 'sequence'), or a nest of them"
         )
     entries = specs.items() if isinstance(specs, Mapping) else enumerate(specs)
-    return {p: spec for key, inner in entries for p, spec in _by_path(inner, (*path, key)).items()}
+    return {
+        p: spec for key, inner in entries for p, spec in specs_by_path(inner, (*path, key)).items()
+    }

@@ -10,6 +10,7 @@ import torch_xla
 from torch import Tensor, nn
 
 from spmd.islands import means
+from spmd.islands.current import require_copies
 from spmd.islands.diloco import Leaves, Outer, Recipe, Rule, Stepper
 from spmd.torch import _internals, _state
 from spmd.torch._means import start_mean, unwrapped
@@ -41,6 +42,7 @@ class DiLoCo:
         overlap: int = 0,
         bfloat16: bool = False,
     ) -> None:
+        require_copies("DiLoCo")
         recipe = Recipe(every, learning_rate, momentum, overlap, bfloat16)
         self._stepper, self._weights = Stepper(recipe, _Backend()), _trained(weights)
         self._outer: Outer = self._stepper.begin(self._weights)

@@ -73,7 +73,8 @@ def unsplit() -> Any:
 
 def sharded(tensor: Any, sharding: Any) -> torch.Tensor:
     """A copy. Marking a tensor that is already computed would take it through the host."""
-    copy: torch.Tensor = tensor.detach() * 1
+    tensor = tensor.detach()
+    copy: torch.Tensor = tensor & tensor if tensor.dtype == torch.bool else tensor * 1
     _private("_xla_mark_sharding")(copy, sharding)
     return copy
 

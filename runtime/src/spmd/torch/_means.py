@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch.utils import _pytree
 
 from spmd.checkpoints.snapshots.image import bounds_of
 from spmd.islands import means
-from spmd.islands.current import current_islands
+from spmd.islands.current import current_islands, require_copies
 from spmd.islands.parts import Index, Part
 from spmd.rows.tensors import as_array, as_tensor
 from spmd.torch import _internals
@@ -40,6 +40,7 @@ def mean_over_islands(tree: Tree, weight: Any = 1, *, bfloat16: bool = False) ->
     """
     if not means.has_islands():
         return tree
+    require_copies("mean_over_islands()")
     leaves: dict[str, Any] = {}
     owners: dict[str, nn.Parameter] = {}
     pairs, structure = _pytree.tree_flatten_with_path(tree)
@@ -49,16 +50,20 @@ def mean_over_islands(tree: Tree, weight: Any = 1, *, bfloat16: bool = False) ->
             owners |= {f"{name}.{k}.grad": x for k, x in leaf.named_parameters() if _has_grad(x)}
         elif leaf is not None:
             leaves[name] = leaf
-    for name, owner in owners.items():
-        # Left to itself, the compiler may give every device the whole gradient.
-        if _internals.is_split(owner):
-            owner.grad = _internals.sharded(owner.grad, _internals.sharding_of(owner))
-        leaves[name] = owner.grad
+    split_like_parameters(owners.values())
+    leaves |= {name: owner.grad for name, owner in owners.items()}
     mean = start_mean(leaves, weight=weight, bfloat16=bfloat16)()
     for name, owner in owners.items():
         owner.grad = mean[name]
     result: Tree = structure.unflatten(mean.get(name, leaf) for name, leaf in given.items())
     return result
+
+
+def split_like_parameters(parameters: Iterable[nn.Parameter]) -> None:
+    """Their gradients. Left to itself, the compiler may give every device the whole of one."""
+    for owner in parameters:
+        if _has_grad(owner) and _internals.is_split(owner):
+            owner.grad = _internals.sharded(owner.grad, _internals.sharding_of(owner))
 
 
 def _has_grad(parameter: nn.Parameter) -> bool:

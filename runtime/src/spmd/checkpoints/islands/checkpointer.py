@@ -20,7 +20,7 @@ from spmd.checkpoints.retention import Best
 from spmd.checkpoints.sharing import first_host_does
 from spmd.checkpoints.snapshots.image import Cutter
 from spmd.checkpoints.storage import Storage
-from spmd.islands.current import current_islands
+from spmd.islands.current import current_islands, stages_for
 from spmd.islands.diloco import DILOCO
 from spmd.islands.parts import FinishedError, Gift, Handover
 from spmd.loop.notice import SyncPoint
@@ -44,7 +44,7 @@ _FINISHED_TOO_LATE = (
 
 
 class IslandCheckpointer(BaseCheckpointer):
-    """In a job without islands it adds nothing."""
+    """In a job without islands, or whose islands are stages, it adds nothing."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class IslandCheckpointer(BaseCheckpointer):
         cutter: Cutter,
         rules: Rules,
     ) -> None:
-        islands = current_islands(peers)
+        islands = None if stages_for("a Checkpointer") else current_islands(peers)
         self._company: Company | None = None
         self._is_on_islands = islands is not None
         if islands is None:

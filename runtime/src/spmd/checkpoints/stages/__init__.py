@@ -1,0 +1,1 @@
+"""Checkpoints of a pipeline, whose islands each hold another part of the state."""
