@@ -64,7 +64,7 @@ class LocalOutput:
         reader.start()
 
     def _copy(self, stream: IO[bytes], destination: int, prefix: bytes) -> None:
-        unfinished, redraw_at = b"", 0.0
+        unfinished, redraw_at, chatter = b"", 0.0, _GlooChatter()
         with stream:
             while True:
                 readable = select.select([stream], [], [], _UNFINISHED_SECONDS)[0]
@@ -76,7 +76,7 @@ class LocalOutput:
                     lines, unfinished = [*lines, unfinished], b""
                     redraw_at = time.monotonic() + _UNFINISHED_SECONDS
                 drawn = (line.rstrip(b"\r").rpartition(b"\r")[2] for line in lines)
-                shown = (prefix + line + b"\n" for line in drawn if not _is_gloo_chatter(line))
+                shown = (prefix + line + b"\n" for line in drawn if not chatter.includes(line))
                 self._write(destination, b"".join(shown) if self._shown else b"")
                 if not chunk and (readable or self._finished.is_set()):
                     return
@@ -87,9 +87,18 @@ class LocalOutput:
                 data = data[os.write(destination, data) :]
 
 
-def _is_gloo_chatter(line: bytes) -> bool:
-    rest, pieces = _GLOO_PIECE.subn(b"", line)
-    return pieces > 0 and (rest + b"0").isdigit()
+class _GlooChatter:
+    """Tells Gloo's lines from the script's, in one stream."""
+
+    def __init__(self) -> None:
+        # Announcements whose line has not ended. Only their last number may be left to come.
+        self._begun = 0
+
+    def includes(self, line: bytes) -> bool:
+        rest, pieces = _GLOO_PIECE.subn(b"", line)
+        is_gloos = bool(pieces or self._begun) and (rest + b"0").isdigit()
+        self._begun = max(self._begun + line.count(b"[Gloo]") - 1, 0) if is_gloos else 0
+        return is_gloos
 
 
 def _styled(text: Text, destination: int) -> bytes:
