@@ -14,6 +14,7 @@ from spmdjob.cli import console
 from spmdjob.cli.verbs.plan import show_plan
 from spmdjob.errors import Invalid
 from spmdjob.planning.plan import plan_job
+from spmdjob.planning.staging import Asked
 from tests.jobs import GOOD, job, mesh
 from tests.testcluster.layout import ROOT
 
@@ -23,9 +24,18 @@ LM = {"accelerator": "v5e-16", "mesh": mesh(data=-1, model=2)}
 
 @pytest.fixture
 def show(capsys, monkeypatch):
-    def show(planned, batch_size=None, batch_axes=None, svg=None, as_json=False, columns=80):
+    def show(
+        planned, batch_size=None, batch_axes=None, svg=None, as_json=False, columns=80, **pipe
+    ):
         monkeypatch.setattr(console.out, "width", columns)
-        show_plan(planned, batch_size=batch_size, batch_axes=batch_axes, svg=svg, as_json=as_json)
+        show_plan(
+            planned,
+            batch_size=batch_size,
+            batch_axes=batch_axes,
+            svg=svg,
+            as_json=as_json,
+            pipeline=Asked(**pipe),
+        )
         text = capsys.readouterr().out
         return json.loads(text) if as_json else text
 

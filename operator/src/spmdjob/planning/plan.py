@@ -9,6 +9,7 @@ from spmdjob.errors import Invalid
 from spmdjob.planning.hardware import Hardware, hardware_for
 from spmdjob.planning.layout import Layout
 from spmdjob.planning.reading import Reading
+from spmdjob.planning.staging import Asked, Staging, staging_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Plan:
     # With islands, of one of them.
     layout: Layout
     reading: Reading | None
+    staging: Staging | None
+
+    @property
+    def crossing_axes(self) -> list[str]:
+        """Those whose collectives use the network between slices."""
+        return [axis.name for axis in self.layout.axes if axis.slices > 1]
 
     @property
     def skipped_sizes(self) -> list[int]:
@@ -50,10 +57,20 @@ class Plan:
         )
 
 
-def plan_job(job: SPMDJob, batch_size: int | None, batch_axes: Sequence[str] | None) -> Plan:
+def plan_job(
+    job: SPMDJob,
+    batch_size: int | None,
+    batch_axes: Sequence[str] | None,
+    pipeline: Asked | None = None,
+) -> Plan:
     if batch_size is None and batch_axes is not None:
         raise Invalid("batch axes are given, but no batch size; add --batch-size")
     shape = job.spec.shape
     layout = Layout(replace(shape, slices=shape.mesh_slices, min_slices=None))
-    reading = None if batch_size is None else Reading(shape, layout.mesh, batch_size, batch_axes)
-    return Plan(job, hardware_for(shape), layout, reading)
+    asked, reading = pipeline or Asked(), None
+    if batch_size is not None:
+        share = not asked.puts_stages_on_islands(shape)
+        reading = Reading(shape, layout.mesh, batch_size, batch_axes, islands_share=share)
+    return Plan(
+        job, hardware_for(shape), layout, reading, staging_of(shape, layout, reading, asked)
+    )

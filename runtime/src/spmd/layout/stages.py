@@ -59,10 +59,12 @@ class Timetable:
         unit = self.stages if self.rounds > 1 else 1
         if self.microbatches % unit:
             fitting = _nearest(self.microbatches, _fitting(batch, shards, unit)) if batch else ""
+            others = nearest_multiples(self.microbatches, unit) + ", and another batch" * bool(
+                batch
+            )
             raise ValueError(
                 f"with {self.rounds} rounds, microbatches must be a multiple of the "
-                f"{self.stages} stages, and is {self.microbatches}; "
-                f"use {fitting or nearest_multiples(self.microbatches, unit)}"
+                f"{self.stages} stages, and is {self.microbatches}; use {fitting or others}"
             )
         if batch is not None:
             check_microbatches(batch, self.microbatches, shards, unit)

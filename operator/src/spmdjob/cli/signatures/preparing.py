@@ -56,19 +56,33 @@ def plan(
         str | None,
         typer.Option(metavar="AXES", help="The axes that split the batch, such as data,fsdp."),
     ] = None,
+    microbatches: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Show a pipeline's timetable with this many."),
+    ] = None,
+    rounds: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The rounds of a pipeline's circular schedule."),
+    ] = None,
+    stage_axis: Annotated[
+        str | None,
+        typer.Option(metavar="AXIS", help="The axis of a pipeline's stages, if it is not `stage`."),
+    ] = None,
     svg: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also save the drawing as SVG.")
     ] = None,
     settings: flags.Set = None,
     json: flags.AsJson = False,
 ) -> None:
-    """Show a job's hardware, node pools, mesh layout and rows. It needs no cluster."""
+    """Show a job's hardware, node pools, mesh, pipeline and rows. It needs no cluster."""
     from spmdjob.cli.verbs.plan import show_plan
     from spmdjob.cli.verbs.render import load_for_show
+    from spmdjob.planning.staging import Asked
 
     job = load_for_show(file, flags.overrides(settings))
     axes = tuple(name.strip() for name in batch_axes.split(",")) if batch_axes else None
-    show_plan(job, batch_size=batch_size, batch_axes=axes, svg=svg, as_json=json)
+    asked = Asked(stage_axis, microbatches, rounds)
+    show_plan(job, batch_size=batch_size, batch_axes=axes, svg=svg, as_json=json, pipeline=asked)
 
 
 def render(

@@ -10,6 +10,7 @@ from spmdjob.cli.views.plan_json import plan_json
 from spmdjob.cli.views.plan_svg import plan_svg
 from spmdjob.errors import Invalid
 from spmdjob.planning.plan import plan_job
+from spmdjob.planning.staging import Asked
 
 
 def show_plan(
@@ -19,8 +20,9 @@ def show_plan(
     batch_axes: tuple[str, ...] | None,
     svg: Path | None,
     as_json: bool,
+    pipeline: Asked | None = None,
 ) -> None:
-    plan = plan_job(job, batch_size, batch_axes)
+    plan = plan_job(job, batch_size, batch_axes, pipeline)
     if svg is not None:
         try:
             svg.write_text(plan_svg(plan), encoding="utf-8")

@@ -9,10 +9,11 @@ from rich.text import Text
 from spmd.layout.tpus import topology_text
 from spmd.wording import count
 from spmdjob.cli.views.plan_map import mesh_maps
-from spmdjob.cli.views.plan_words import headline, ring_words, size_words, span
+from spmdjob.cli.views.plan_words import headline, ring_words, size_words, span, timetable_lines
 from spmdjob.cli.views.words import mesh_words, slice_noun
 from spmdjob.planning.plan import Plan, Reader
 from spmdjob.planning.reading import Reading
+from spmdjob.planning.staging import Staging
 
 _MOST_READERS = 16
 _MOST_RUNS = 4
@@ -30,6 +31,8 @@ def plan_view(plan: Plan, width: int, *, ascii_only: bool = False) -> Renderable
         *mesh_maps(plan, width, ascii_only=ascii_only),
         Text(),
     ]
+    if plan.staging:
+        parts += [*_pipeline(plan, plan.staging, width), Text()]
     if plan.reading is None:
         return Group(*parts, Text("Add --batch-size to see which rows each host reads.", "dim"))
     return Group(*parts, *_rows(plan, plan.reading))
@@ -101,10 +104,37 @@ def _axes(plan: Plan) -> Iterator[RenderableType]:
         yield Text(load + between, "dim")
     if shape.mesh_slices > 1:
         yield Text()
+        inside = [axis.name for axis in plan.layout.axes if axis.slices == 1]
+        within = f"; inside a slice: {', '.join(inside)}" if inside else ""
+        yield Text(f"Across slices: {', '.join(plan.crossing_axes)}{within}")
         for slice_id in _some(shape.slices, _MOST_SLICES):
             held = {} if slice_id is None else plan.layout.positions_of_slice(slice_id)
             words = ", ".join(f"{name} {span(positions)}" for name, positions in held.items())
             yield Text("..." if slice_id is None else f"Slice {slice_id} has {words}")
+
+
+def _pipeline(plan: Plan, staging: Staging, width: int) -> Iterator[RenderableType]:
+    rounds = f", in {staging.rounds:,} rounds" * (staging.rounds > 1)
+    over = staging.axis or "the islands"
+    yield Text(f"A pipeline of {count(staging.stages, 'stage')} over {over}{rounds}", "bold")
+    tables = staging.timetables
+    if rows := [[f"{t.microbatches:,}", f"{t.ticks:,}", f"{t.bubble:.1%}"] for t in tables]:
+        yield _table(["Microbatches", "Ticks", "Bubble"], rows, numbers=range(3))
+        yield Text("The bubble is the share of the ticks in which a stage is idle.", "dim")
+    if len(tables) != 1:
+        yield Text("Add --microbatches to see a timetable.", "dim")
+    elif lines := timetable_lines(staging, width):
+        yield from map(Text, ["", *lines])
+        yield Text("Each number is a microbatch, and each column a tick.", "dim")
+    if plan.crossing_axes and staging.axis not in plan.crossing_axes:
+        yield Text(
+            f"The stages do not cross slices. For that, put {staging.axis} first in the mesh."
+        )
+    if plan.reading and staging.axis in plan.reading.axes:
+        yield Text(
+            f"Every stage needs all the rows, but {staging.axis} splits them below. Name the "
+            "other axes in --batch-axes, and in the Loader's batch_axes."
+        )
 
 
 def _rows(plan: Plan, reading: Reading) -> Iterator[RenderableType]:

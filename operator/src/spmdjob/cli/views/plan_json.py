@@ -27,8 +27,17 @@ def plan_json(plan: Plan) -> Json:
         "wraparound": plan.layout.wraps or None,
         "nodePools": _fields(hardware.pools) if hardware.pools else None,
         "mesh": [_fields(axis) for axis in plan.layout.axes],
+        "crossingAxes": plan.crossing_axes,
+        "pipeline": None,
         "batch": None,
     }
+    if staging := plan.staging:
+        found["pipeline"] = _fields(staging) | {
+            "timetables": [
+                {"microbatches": table.microbatches, "ticks": table.ticks, "bubble": table.bubble}
+                for table in staging.timetables
+            ]
+        }
     if reading := plan.reading:
         found["batch"] = {
             "size": reading.batch_size,

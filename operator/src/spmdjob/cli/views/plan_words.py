@@ -1,4 +1,4 @@
-"""The words that a plan's text and its picture share."""
+"""The words of a plan's text and of its picture."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,10 @@ from spmd.wording import count
 from spmdjob.cli.views.words import mesh_words, number_runs, slice_noun
 from spmdjob.planning.layout import AxisPlan, Seat
 from spmdjob.planning.plan import Plan
+from spmdjob.planning.staging import Staging
 
 _MOST_RUNS = 8
+_MOST_STAGES = 8
 
 
 def headline(plan: Plan) -> str:
@@ -53,6 +55,22 @@ def drawn_axes(plan: Plan) -> list[tuple[int, AxisPlan]]:
 
 def cell_words(seats: Sequence[Seat]) -> str:
     return ",".join(dict.fromkeys(str(seat.position) for seat in seats))
+
+
+def timetable_lines(staging: Staging, width: int) -> list[str]:
+    """None of a timetable that is too large to draw, nor of PyTorch's, which has its own order."""
+    table = staging.timetables[0]
+    cell = len(str(table.microbatches - 1)) + 1
+    if (
+        not staging.axis
+        or table.stages > _MOST_STAGES
+        or len("Stage 0 ") + table.ticks * cell > width
+    ):
+        return []
+    return [
+        f"Stage {stage} " + "".join(("." if n is None else str(n)).rjust(cell) for n in turns)
+        for stage, turns in enumerate(staging.turns())
+    ]
 
 
 def span(numbers: range) -> str:
