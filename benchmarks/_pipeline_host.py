@@ -68,11 +68,11 @@ class Model:
         gradients = jax.value_and_grad(lambda *given: jnp.square(forward(*given)).mean(), (0, 1))
         return jax.jit(gradients, out_shardings=(None, shardings)), arguments
 
-    def ours(self, remat=False):
-        sizes = {"microbatches": self.microbatches, "rounds": self.rounds}
+    def ours(self, remat=False, axes="replica_axes"):
+        sizes = {"microbatches": self.microbatches, "rounds": self.rounds, axes: "data"}
 
         def forward(weights, x):
-            return pipeline(block, weights, x, self.mesh, **sizes, remat=remat, batch_axes="data")
+            return pipeline(block, weights, x, self.mesh, **sizes, remat=remat)
 
         if self.rounds == 1:
             return self.step(forward)
@@ -98,11 +98,9 @@ class Model:
 
     def with_no_bubble(self):
         """Each stage puts all the microbatches through its layers, and waits for no other."""
-        each = scanned
-        if self.rounds > 1:  # What a circular pipeline computes again is no part of its bubble.
-            each = jax.checkpoint(
-                scanned, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False
-            )
+        # It keeps for the backward pass what `pipeline` does, since that is no part of the bubble.
+        policy = jax.checkpoint_policies.dots_saveable
+        each = jax.checkpoint(scanned, policy=policy, prevent_cse=False)
 
         def on_a_stage(weights, x):
             parts = x.reshape(self.microbatches, -1, *x.shape[1:])
@@ -179,7 +177,10 @@ def main(measure, setting):
     init()
     model = Model(**json.loads(setting))
     if measure == "step":
-        report(**in_turns(same_loss({"ours": model.ours(), "baseline": model.by_hand()})))
+        steps = same_loss({"ours": model.ours(), "baseline": model.by_hand()})
+        if model.mesh.shape["data"] > 1:
+            steps["unreplicated"] = model.ours(axes="batch_axes")
+        report(**in_turns(steps))
     elif measure == "bubble":
         report(**in_turns({"ours": model.ours(), "baseline": model.with_no_bubble()}))
     elif measure == "bytes":

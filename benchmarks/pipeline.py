@@ -25,25 +25,28 @@ def run(measure, **changes):
     return {method: np.array([host[method] for host in hosts]) for method in hosts[0]}
 
 
-def medians(samples):
+def median(samples):
     """A step lasts as long as its slowest host."""
-    return (np.median(samples[method].max(0)) for method in ("ours", "baseline"))
+    return np.median(samples.max(0))
 
 
 def step():
     _table.head("Mesh", "Microbatches", "`pipeline`", "By hand", "Ratio")
     for stages, data, microbatches in ((2, 1, 4), (2, 1, 16), (4, 1, 8), (2, 2, 8)):
-        ours, by_hand = medians(run("step", stages=stages, data=data, microbatches=microbatches))
+        samples = run("step", stages=stages, data=data, microbatches=microbatches)
+        by_hand = median(samples.pop("baseline"))
         mesh = f"stage={stages}" + f" x data={data}" * (data > 1)
-        times = map(_table.seconds, (ours, by_hand))
-        _table.row(mesh, microbatches, *times, _table.ratio(ours, by_hand))
+        for method, time in zip(samples, map(median, samples.values()), strict=True):
+            name = mesh if method == "ours" else "The same, without `replica_axes`"
+            times = map(_table.seconds, (time, by_hand))
+            _table.row(name, microbatches, *times, _table.ratio(time, by_hand))
 
 
 def bubble():
     _table.head("Stages", "Microbatches", "Rounds", "Measured", "By the formula")
     for sizes in ((2, 2, 1), (2, 4, 1), (2, 16, 1), (4, 4, 1), (4, 8, 1), (2, 2, 4), (4, 4, 2)):
         table = Timetable(*sizes)
-        ours, ideal = medians(run("bubble", **vars(table)))
+        ours, ideal = map(median, run("bubble", **vars(table)).values())
         _table.row(*sizes, f"{1 - ideal / ours:.0%}", f"{table.bubble:.0%}")
 
 

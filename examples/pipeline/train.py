@@ -48,7 +48,7 @@ def initial_weights(mesh):
 def loss_of(weights, windows, mesh):
     x = weights["bytes"][windows[:, :-1]] + weights["positions"]
     x = pipeline(
-        lm.apply_layer, weights["layers"], x, mesh, microbatches=MICROBATCHES, batch_axes="data"
+        lm.apply_layer, weights["layers"], x, mesh, microbatches=MICROBATCHES, replica_axes="data"
     )
     log_probabilities = jax.nn.log_softmax(lm.normalize(x) @ weights["out"])
     return -jnp.take_along_axis(log_probabilities, windows[:, 1:, None], axis=-1).mean()

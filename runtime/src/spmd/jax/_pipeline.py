@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Union
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.tree_util import GetAttrKey, keystr
+from jax.sharding import Mesh
+from jax.tree_util import keystr
 
 from spmd.jax._stages import Remat, Stages
 from spmd.layout.stages import Timetable
 
 X = TypeVar("X")
+_Axes = Union[str, Sequence[str], None]
 
 
 def pipeline(
@@ -27,7 +29,8 @@ def pipeline(
     microbatches: int,
     rounds: int = 1,
     remat: Remat = False,
-    batch_axes: str | Sequence[str] | None = None,
+    batch_axes: _Axes = None,
+    replica_axes: _Axes = None,
     extras: Mapping[str, Any] | None = None,
     key: jax.Array | None = None,
 ) -> X:
@@ -42,8 +45,12 @@ def pipeline(
       rounds: above 1, the schedule is circular. Each array of `params` then has two leading
         dimensions, `(rounds, layers // rounds)`, and it is the second that `axis` shards.
       remat: True keeps only each stage's inputs for the backward pass, which computes the rest
-        again. One of `jax.checkpoint_policies` keeps what it says too.
+        again. False also keeps the results of matrix products, and one of
+        `jax.checkpoint_policies` keeps what it names.
       batch_axes: the mesh axes that split the rows. By default the compiler chooses.
+      replica_axes: the first of `batch_axes`, if they shard no weight. Gradients are summed over
+        them once, and not for each microbatch. The layer then sees the rows of one position on
+        these axes, so its own shardings must not name them.
       extras: arrays with a row for each of x's, such as masks, which no layer changes. The layer
         gets its microbatch's rows of each as a keyword argument.
       key: a random key. The layer gets one for that layer and microbatch, as the argument `key`.
@@ -53,31 +60,26 @@ def pipeline(
             f"the mesh has no axis {axis!r} to put stages on; add one, or set axis to one of "
             f"{', '.join(mesh.axis_names)}"
         )
+    if not isinstance(remat, bool) and not callable(remat):
+        raise ValueError(f"remat is {remat!r}; use True, False or one of jax.checkpoint_policies")
     table, extras = Timetable(mesh.shape[axis], microbatches, rounds), _extras(extras, key)
     rows = _shared_size(0, "rows", x=x, extras=extras)
-    over = _batch_axes(batch_axes, mesh, axis, x)
+    over, copied = _row_axes(batch_axes, replica_axes, mesh, axis, x)
     table.check_batch(rows, math.prod(mesh.shape[name] for name in over))
     table.check_layers(_count_layers(params, rounds, axis))
-    stages = Stages(mesh, axis, table, remat)
-
-    def pinned(parts: jax.Array) -> Any:
-        if not over or not set(over) <= set(mesh.auto_axes):
-            return parts
-        spec = PartitionSpec(None, over, *[PartitionSpec.UNCONSTRAINED] * (parts.ndim - 2))  # type: ignore[no-untyped-call]
-        return jax.lax.with_sharding_constraint(parts, NamedSharding(mesh, spec))  # type: ignore[no-untyped-call]
+    stages = Stages(mesh, axis, table, remat, over, copied)
 
     # Every microbatch takes rows from every data shard, so no row moves to another device.
     def cut(batch: jax.Array) -> Any:
-        parts = batch.reshape(rows // microbatches, microbatches, *batch.shape[1:])
-        return pinned(parts.swapaxes(0, 1))
+        return batch.reshape(-1, microbatches, *batch.shape[1:]).swapaxes(0, 1)
 
     def join(parts: jax.Array) -> Any:
-        return pinned(parts).swapaxes(0, 1).reshape(rows, *parts.shape[2:])
+        return parts.swapaxes(0, 1).reshape(rows, *parts.shape[2:])
 
     @jax.jit
     def run(params: Any, x: X, extras: dict[str, Any], key: jax.Array | None) -> Any:
         inputs, extras = jax.tree.map(cut, (x, extras))
-        return jax.tree.map(join, stages.run(_checked(layer), params, inputs, extras, key))
+        return jax.tree.map(join, stages.run(layer, params, inputs, extras, key))
 
     result: X = run(params, x, extras, key)
     return result
@@ -91,7 +93,17 @@ def _extras(extras: Mapping[str, Any] | None, key: jax.Array | None) -> dict[str
         )
     if key is not None and "key" in (extras or {}):
         raise ValueError("the layer would get `key` twice; give that entry of extras another name")
+    if key is not None and not _is_one_key(key):
+        raise ValueError(
+            f"key is {key!r}; use one key, such as jax.random.key(0). Put rows' keys in extras"
+        )
     return dict(extras or {})
+
+
+def _is_one_key(key: Any) -> bool:
+    kind = jax.typeof(key)
+    is_typed = jnp.issubdtype(kind.dtype, jax.dtypes.prng_key)
+    return bool(kind.ndim == 0 if is_typed else kind.ndim == 1 and kind.dtype == np.uint32)
 
 
 def _shapes(**trees: Any) -> dict[str, tuple[int, ...]]:
@@ -132,41 +144,24 @@ def _count_layers(params: Any, rounds: int, axis: str) -> int:
     )
 
 
-def _batch_axes(
-    given: str | Sequence[str] | None, mesh: Mesh, axis: str, x: Any
-) -> tuple[str, ...]:
-    """Under `jit`, an array shows only the Explicit axes that shard it."""
-    stated = given or next(iter(jax.typeof(jax.tree.leaves(x)[0]).sharding.spec), None)
-    names = (stated,) if isinstance(stated, str) else tuple(stated or ())
+def _row_axes(
+    batch_axes: _Axes, replica_axes: _Axes, mesh: Mesh, axis: str, x: Any
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The batch axes and the replica axes. Under `jit`, x shows only its Explicit axes."""
+    shown = next(iter(jax.typeof(jax.tree.leaves(x)[0]).sharding.spec), None)
+    over, copied = (
+        (axes,) if isinstance(axes, str) else tuple(axes or ())
+        for axes in (batch_axes or shown or replica_axes, replica_axes)
+    )
     others = [name for name in mesh.axis_names if name != axis]
-    if not set(names) <= set(others) or len(set(names)) < len(names):
+    if not set(over) <= set(others) or len(set(over)) < len(over):
         raise ValueError(
-            f"the rows are to be split over {stated!r}, but every stage needs all of them; in "
-            f"batch_axes, here and in the Loader, name only the other axes, {others}, each once"
+            f"the rows are to be split over {list(over)}; every stage needs all of them, so in "
+            f"batch_axes, here and in the Loader, name only axes among {others}, each once"
         )
-    return names
-
-
-def _checked(layer: Callable[..., X]) -> Callable[..., X]:
-    def described(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", tree)
-
-    def call(weights: Any, x: X, /, **extras: Any) -> X:
-        before, taken = dict(jax.tree.leaves_with_path(weights)), described(x)
-        y = layer(weights, x, **extras)
-        # An NNX variable is changed through an attribute. The change would be lost, and dropout
-        # would draw the same mask in every microbatch and step.
-        for path, leaf in jax.tree.leaves_with_path(weights):
-            if path and isinstance(path[-1], GetAttrKey) and before.get(path) is not leaf:
-                raise ValueError(
-                    f"the layer changes params{keystr(path)}, which a pipeline cannot keep; give "
-                    "it no state but its weights, and draw random numbers from pipeline's `key`"
-                )
-        if described(y) != taken:
-            raise ValueError(
-                f"the layer takes {taken} and returns {described(y)}; the next layer gets "
-                "what it returns, so the two must have the same structure, shapes and dtypes"
-            )
-        return y
-
-    return call
+    if over[: len(copied)] != copied:
+        raise ValueError(
+            f"replica_axes is {list(copied)}, and the rows are split over {list(over)}; put the "
+            "replica axes first in batch_axes, here and in the Loader"
+        )
+    return over, copied
