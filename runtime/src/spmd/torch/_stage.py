@@ -60,8 +60,8 @@ class Stage:
         try:
             output = self._module(*inputs, **keywords)
         except Exception as error:
-            given = ", ".join(map(described, inputs))
-            raise RuntimeError(f"stage {self.stage_index} failed on ({given}): {error}") from error
+            given, said = ", ".join(map(described, inputs)), f"{type(error).__name__}: {error}"
+            raise RuntimeError(f"stage {self.stage_index} failed on ({given}): {said}") from error
         outputs = [loss(output)] if self.is_last else self._checked(output)
         del output  # Or the program would have to keep it.
         if self.has_backward:
