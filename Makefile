@@ -62,7 +62,7 @@ generate: env ## Write the CRD, the JSON Schema and the reference pages from the
 
 env: .venv/.env ## Create .venv with the project and JAX
 env-dev: .venv/.env-dev
-env-torch: .venv-torch/.env ## Create .venv-torch with the project and PyTorch/XLA (x86-64 Linux)
+env-torch: .venv-torch/.env .venv-torch/bin/activate ## Create .venv-torch with the project and PyTorch/XLA (x86-64 Linux)
 env-jaxes: $(JAXES:%=.venv-jax-%/.env) ## Create environments with an unsupported JAX, the oldest and the newest
 
 $(UV): constraints/installer.txt
@@ -91,6 +91,10 @@ INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --
 	  --with-requirements constraints/torch-installer.txt \
 	  images/torch-xla/install_pytorch.py constraints/torch-conda.txt .venv-torch
 	@touch $@
+
+# Without conda, nothing else writes one.
+.venv-torch/bin/activate: | .venv-torch/.pytorch
+	echo 'export PATH="$(CURDIR)/$(@D):$$PATH"' > $@
 
 # The import proves the environment, and leaves the bytecode that halves every later start.
 .venv-torch/.env: .venv-torch/.pytorch pyproject.toml constraints/torch.txt

@@ -55,3 +55,10 @@ def test_coordinates_alone_tell_which_sides_wrap(accelerator):
     coords = [(*device.coords, device.core_on_chip) for device in devices]
     sides = [max(side) + 1 for side in zip(*coords, strict=True)][:3]
     assert wraparound(kind_wired_like(coords), sides) == wraparound(devices[0].device_kind, sides)
+
+
+def test_the_environment_is_activated_as_the_manual_says():
+    if obstacle := hosts.obstacle_to_torch():
+        pytest.skip(obstacle)
+    command = ["bash", "-ec", "source .venv-torch/bin/activate; cd /; command -v python"]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == f"{hosts.PYTHON}\n"
