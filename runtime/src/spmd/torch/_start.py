@@ -131,7 +131,8 @@ def process_of_device(sights: dict[str, Any]) -> list[int]:
         raise DisagreementError(
             f"the job's {len(sights)} processes do not form one mesh: to the runtime, "
             f"{name_some(claims)}. TPU VMs that were created separately are not one slice; create "
-            "one larger slice, and start one process on each of its hosts"
+            "one larger slice, and start one process on each of its hosts, or make each VM an "
+            "island with `islands: true`"
         )
     owners = {device: sight["process"] for sight in sights.values() for device in sight["devices"]}
     return [owners[device] for device in range(len(owners))]
