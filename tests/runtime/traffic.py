@@ -29,7 +29,7 @@ def crossings(compiled, mesh, axis):
         arrays = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", match[1])
         shapes = [tuple(_numbers(sizes)) for _, sizes in arrays]
         size = sum(int(bits or 8) // 8 * math.prod(_numbers(sizes)) for bits, sizes in arrays)
-        groups = position[_groups(line)]
+        groups = position[_groups(line, mesh.size)]
         if copies := sum(_copies(match[2], group) for group in groups):
             found.append(Crossing(match[2], shapes, times * size * copies))
     return found
@@ -62,9 +62,11 @@ def _instructions(text):
     return walk(re.search(r"^ENTRY (\S+)", text, re.M)[1], 1)
 
 
-def _groups(line):
+def _groups(line, devices):
     """XLA spells them as lists, as a reshaped range, or as some axes of a mesh."""
     spelt = re.split("replica_groups=|source_target_pairs=", line)[1]
+    if spelt.startswith("{}"):
+        return np.array([np.arange(devices)] if "replica_groups" in line else [], int)
     if listed := re.match(r"\{(\{.*?\})\}", spelt):
         return np.array([_numbers(group) for group in listed[1].split("},")])
     if ranged := re.match(r"\[([\d,]+)\]<=(\S+)", spelt):

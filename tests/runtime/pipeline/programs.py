@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 from spmd.jax import pipeline
 from tests.runtime.pipeline.models import (
@@ -52,6 +53,23 @@ def test_a_stage_holds_only_its_weights_and_only_activations_leave_it(rounds):
     ticks, links = (5, 1) if rounds == 1 else (9, 2)
     least = 2 * (ticks * links * activations / 4 + 2 * activations)
     assert least <= sum(one.bytes for one in crossing) <= least * mesh.shape["tensor"]
+
+
+def test_explicit_axes_gather_neither_the_rows_nor_more_than_a_layers_weights():
+    mesh = mesh_of(AxisType.Explicit, stage=2, fsdp=2)
+
+    def layer(weights, x):
+        return mlp(jax.sharding.reshard(weights, jax.P()), x)
+
+    step = with_gradients(lambda *given: pipeline(layer, *given, mesh, microbatches=4))
+    with jax.set_mesh(mesh):
+        program = step.lower(on_stages(stack(), mesh), put(batch(), mesh, "fsdp")).compile()
+    within, across = (
+        {shape for one in crossings(program, mesh, axis) for shape in one.shapes}
+        for axis in ("fsdp", "stage")
+    )
+    assert max(map(np.prod, within)) == WIDTH * HIDDEN
+    assert {shape[-3:] for shape in across} == {(ROWS // 8, CONTEXT, WIDTH)}
 
 
 def test_the_same_reading_finds_the_weights_that_fsdp_sends():

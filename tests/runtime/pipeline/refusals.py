@@ -56,3 +56,5 @@ def test_explicit_axes_say_by_themselves_how_the_rows_are_split():
     mesh = mesh_of(AxisType.Explicit, stage=2, data=4)
     with pytest.raises(ValueError, match="over 4 data shards; use 6 or 12 for microbatches"):
         pipeline(mlp, on_stages(stack(), mesh), put(batch(), mesh, "data"), mesh, microbatches=8)
+    with pytest.raises(ValueError, match="every stage needs all of them"):
+        pipeline(mlp, stack(), put(batch(), mesh, "stage"), mesh, microbatches=2, batch_axes="data")

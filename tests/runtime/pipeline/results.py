@@ -57,18 +57,27 @@ def test_the_loss_and_the_gradients_are_the_plain_models(axes, options):
     assert_close(step(on_stages(stack(), mesh, options.get("rounds", 1)), x), plain_gradients())
 
 
-@pytest.mark.parametrize("options", [{}, {"rounds": 2, "replica_axes": "data"}], ids=str)
-def test_the_axes_may_be_explicit(options):
-    mesh = mesh_of(AxisType.Explicit, stage=2, data=2)
-    step = with_gradients(lambda *given: pipeline(mlp, *given, mesh, microbatches=4, **options))
-    params = on_stages(stack(), mesh, options.get("rounds", 1))
+@pytest.mark.parametrize(
+    ("options", "is_placed"),
+    [
+        ({"rounds": 2, "microbatches": 12}, True),
+        ({"microbatches": 4, "replica_axes": "data"}, False),
+    ],
+    ids=str,
+)
+def test_the_axes_may_be_explicit(options, is_placed):
+    mesh = mesh_of(AxisType.Explicit, stage=2, data=4)
+    step = with_gradients(lambda *given: pipeline(mlp, *given, mesh, **options))
+    placed = on_stages(stack(), mesh, 2), put(batch(), mesh, "data")
     with jax.set_mesh(mesh):
-        found = step(params, put(batch(), mesh, "data"))
+        found = step(*placed if is_placed else put((stack(), batch()), mesh))
     assert_close(found, plain_gradients())
 
 
 def test_it_needs_no_jit_and_the_axis_may_have_any_name():
-    found = pipeline(mlp, stack(), batch(), mesh_of(pp=2), "pp", microbatches=4)
+    found = pipeline(
+        mlp, stack(), batch(), mesh_of(pp=2), "pp", microbatches=np.int8(4), rounds=np.int64(1)
+    )
     assert_close(found, plain(mlp, stack(), batch()))
 
 

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
-from jax.tree_util import GetAttrKey, keystr
+from jax.tree_util import keystr
+
+from spmd.jax._staged import partition
 
 # Of its weights, its number, the microbatch's number, x, the extras, and the arrays it closed over.
 Layer = Callable[..., Any]
+
+# Flax's classes for what a layer changes as it runs, by name, since Flax may not be installed.
+_STATE = {
+    "RngKey": "a random stream, which would give every microbatch and step the same draws; make "
+    "the layer without rngs of its own, and call it with pipeline's `key`",
+    "BatchStat": "a statistic of the batch, which a pipeline cannot update; use a normalization "
+    "that treats each row by itself, such as LayerNorm",
+}
+
+
+def require_stateless(params: Any) -> None:
+    for path, node in jax.tree.leaves_with_path(params, lambda node: type(node).__name__ in _STATE):
+        if fault := _STATE.get(type(node).__name__):
+            raise ValueError(f"params{keystr(path)} is {fault}")
 
 
 def opened(
@@ -33,10 +48,6 @@ def opened(
     return jax.closure_convert(numbered, weights, index, index, x, extras)
 
 
-def partition(dimensions: Iterable[Any]) -> PartitionSpec:
-    return PartitionSpec(*(axes or None for axes in dimensions))  # type: ignore[no-untyped-call]
-
-
 def one_of(tree: Any, leading: int) -> Any:
     """The arrays' types without this many of their first dimensions."""
 
@@ -49,16 +60,8 @@ def one_of(tree: Any, leading: int) -> Any:
 
 
 def _checked_call(layer: Callable[..., Any], weights: Any, x: Any, extras: Any) -> Any:
-    before, taken = dict(jax.tree.leaves_with_path(weights)), _described(x)
+    taken = _described(x)
     y = layer(weights, x, **extras)
-    # An NNX variable is changed through an attribute. The change would be lost, and dropout would
-    # draw the same mask in every microbatch and step.
-    for path, leaf in jax.tree.leaves_with_path(weights):
-        if path and isinstance(path[-1], GetAttrKey) and before.get(path) is not leaf:
-            raise ValueError(
-                f"the layer changes params{keystr(path)}, which a pipeline cannot keep; give it "
-                "no state but its weights, and draw random numbers from pipeline's `key`"
-            )
     if jax.tree.flatten(_described(y)) != jax.tree.flatten(taken):
         raise ValueError(
             f"the layer takes {taken} and returns {_described(y)}; the next layer gets what it "

@@ -12,7 +12,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import keystr
 
-from spmd.jax._stages import Remat, Stages
+from spmd.jax._layer import require_stateless
+from spmd.jax._staged import StageAxes, names_in
+from spmd.jax._ticks import Remat, Ticks
 from spmd.layout.stages import Timetable
 
 X = TypeVar("X")
@@ -66,8 +68,9 @@ def pipeline(
     rows = _shared_size(0, "rows", x=x, extras=extras)
     over, copied = _row_axes(batch_axes, replica_axes, mesh, axis, x)
     table.check_batch(rows, math.prod(mesh.shape[name] for name in over))
-    table.check_layers(_count_layers(params, rounds, axis))
-    stages = Stages(mesh, axis, table, remat, over, copied)
+    require_stateless(params)
+    table.check_layers(_count_layers(params, table.rounds, axis))
+    ticks = Ticks(StageAxes(mesh, axis, copied), table, remat, over)
 
     # Every microbatch takes rows from every data shard, so no row moves to another device.
     def cut(batch: jax.Array) -> Any:
@@ -79,7 +82,7 @@ def pipeline(
     @jax.jit
     def run(params: Any, x: X, extras: dict[str, Any], key: jax.Array | None) -> Any:
         inputs, extras = jax.tree.map(cut, (x, extras))
-        return jax.tree.map(join, stages.run(layer, params, inputs, extras, key))
+        return jax.tree.map(join, ticks.run(layer, params, inputs, extras, key))
 
     result: X = run(params, x, extras, key)
     return result
@@ -149,10 +152,8 @@ def _row_axes(
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The batch axes and the replica axes. Under `jit`, x shows only its Explicit axes."""
     shown = next(iter(jax.typeof(jax.tree.leaves(x)[0]).sharding.spec), None)
-    over, copied = (
-        (axes,) if isinstance(axes, str) else tuple(axes or ())
-        for axes in (batch_axes or shown or replica_axes, replica_axes)
-    )
+    copied = names_in(replica_axes)
+    over = names_in(shown if axis in names_in(shown) else batch_axes or shown or copied)
     others = [name for name in mesh.axis_names if name != axis]
     if not set(over) <= set(others) or len(set(over)) < len(over):
         raise ValueError(

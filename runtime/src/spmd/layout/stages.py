@@ -27,7 +27,7 @@ class Timetable:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            whole_number(name, value, 1)
+            object.__setattr__(self, name, whole_number(name, value, 1))
 
     @property
     def group(self) -> int:

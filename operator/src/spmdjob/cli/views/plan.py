@@ -126,6 +126,8 @@ def _pipeline(plan: Plan, staging: Staging, width: int) -> Iterator[RenderableTy
     elif lines := timetable_lines(staging, width):
         yield from map(Text, ["", *lines])
         yield Text("Each number is a microbatch, and each column a tick.", "dim")
+    elif staging.axis:
+        yield Text("The timetable is too large to draw.", "dim")
     if plan.crossing_axes and staging.axis not in plan.crossing_axes:
         yield Text(
             f"The stages do not cross slices. For that, put {staging.axis} first in the mesh."
