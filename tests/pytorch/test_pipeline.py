@@ -35,6 +35,7 @@ REFUSALS = {
     "lost": r"DamageError: no step is in every stage's .* \[0, 1, 2\], stage 1 has \[\]",
     "metric": r"DisagreementError: .* its metric: 0.0 \(island 0\) against 1.0",
     "other": "ValueError: .* holds a run of 7 stages, and this one has 2",
+    "going on": r"RuntimeError: island \d failed in the middle of a step.* let that error end",
 }
 
 
@@ -73,6 +74,11 @@ class TestOnTwoIslandsOfTwoHosts:
     def test_a_sum_is_over_the_stages(self, stages):
         assert everywhere(stages, "sum") == 1 + 2
 
+    def test_with_one_seed_stages_draw_their_own_numbers_and_their_scripts_the_same(self, stages):
+        first, _, second, _ = of_all(stages, "drawn inside")
+        assert len({*first, *second}) == 2 * 2 * 3  # Stages, steps and microbatches.
+        assert len(set(everywhere(stages, "drawn outside"))) == 2
+
     def test_neither_later_steps_nor_more_microbatches_compile_more(self, stages):
         for counts in of_all(stages, "compilations"):
             few, many = counts[:4], counts[4:]
@@ -97,6 +103,8 @@ class TestOnTwoIslandsOfTwoHosts:
         seen = of_all(stages, "uncommitted")
         assert [host["resumed"] for host in seen] == [[2, 1]] * 4
         assert seen[0]["left"] == ["0", "1", "2.incomplete", "5"]
+        warning = "checkpoint 2 is missing from the folder of stage 1, so it does not count"
+        assert f"{warning}. Resuming from step 1" in stages[0][0]["uncommitted said"]
 
     def test_damage_on_one_stage_sends_all_back(self, stages):
         assert everywhere(stages, "damaged")["resumed"] == [2, 1]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spmd.checkpoints.stages.common import common_steps, require_same_stages
+from spmd.checkpoints.stages.common import common_steps, folder_of_stage, require_same_stages
 from spmd.islands import current
 
 
@@ -34,6 +34,13 @@ def test_islands_that_were_taken_for_copies_cannot_become_stages():
 )
 def test_a_step_counts_once_every_stage_has_it(held, common):
     assert common_steps(held) == common
+
+
+def test_the_names_of_the_stages_folders_stay_as_they_are_stored():
+    assert folder_of_stage("/runs/lm", 0, 2) == "/runs/lm/stage-0-of-2"
+    assert folder_of_stage("gs://bucket/lm/", 9, 12) == "gs://bucket/lm/stage-9-of-12"
+    with pytest.raises(ValueError, match="a run of 12 stages"):
+        require_same_stages("saved", ["stage-9-of-12"], 2)
 
 
 def test_a_folder_of_a_run_without_stages_is_refused_and_other_files_are_not():

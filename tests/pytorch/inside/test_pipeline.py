@@ -7,7 +7,7 @@ import torch
 import torch_xla.distributed.spmd as xs
 from torch import nn
 
-from spmd.torch import Loader, Pipeline
+from spmd.torch import Checkpointer, Loader, Pipeline, list_checkpoints, read_checkpoint
 
 
 class Then(nn.Module):
@@ -85,6 +85,7 @@ def test_a_padding_row_whose_loss_is_infinite_does_not_spoil_the_mean(mesh):
     ("options", "words"),
     [
         ({"loss_fn": nn.MSELoss()}, r"returned float32\[\], .* begin with \[4\].*reduction='none'"),
+        ({"loss_fn": lambda x, _: x.flatten()}, r"float32\[16\], .* undo any flattening"),
         ({"change": lambda batch: batch[:4]}, r"float32\[4, 4\], float32\[8, 4\].* same number"),
         ({"change": lambda batch: batch.cpu()}, "on the CPU.* on the XLA device"),
         ({"change": lambda batch: batch.clone().requires_grad_()}, "needs a gradient"),
@@ -97,9 +98,28 @@ def test_a_bad_argument_is_refused_with_its_fix(mesh, options, words):
         step(mesh, [Then(), Then()], **options)
 
 
-def test_an_output_that_cannot_cross_is_refused(mesh):
-    with pytest.raises(TypeError, match=r"stage 0 returned a dict; .* a tuple of them"):
-        step(mesh, [Then(lambda x: {"x": x}), Then()])
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [(lambda x: {"x": x}, "a dict"), (lambda x: (x, (x, x)), "a tuple among its outputs")],
+)
+def test_an_output_that_cannot_cross_is_refused(mesh, function, words):
+    with pytest.raises(TypeError, match=f"stage 0 returned {words}; .* one flat tuple of them"):
+        step(mesh, [Then(function), Then()])
+
+
+def test_one_stage_does_not_start_over_in_the_folder_of_two(mesh, tmp_path):
+    (tmp_path / "stage-1-of-2/9").mkdir(parents=True)
+    Pipeline(Then(), mesh, microbatches=2, loss_fn=squares)
+    with pytest.raises(ValueError, match="holds a run of 2 stages, and this one has 1"):
+        Checkpointer(tmp_path)
+
+
+def test_a_reader_of_the_folder_above_the_stages_is_sent_to_theirs(tmp_path, caplog):
+    (tmp_path / "stage-1-of-2/9").mkdir(parents=True)
+    with pytest.raises(FileNotFoundError, match=r"stages of a Pipeline.*/stage-1-of-2$") as raised:
+        read_checkpoint(tmp_path)
+    assert list_checkpoints(tmp_path) == []
+    assert caplog.messages == [str(raised.value)]
 
 
 def test_a_stage_that_does_not_fit_the_one_before_says_what_it_was_given(mesh):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import shutil
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch_xla
 import torch_xla.debug.metrics as metrics
 
 from spmd.islands import group
@@ -31,6 +33,8 @@ STAGE, STAGES = this_island().index, this_island().count
 mesh, results = make_mesh({"data": 2, "tensor": -1}), {}
 # The last batch has 5 rows, so a whole data shard is padding, and so is most of a microbatch.
 data = examples(3 * BATCH_SIZE + 5)
+SAID = []
+logging.getLogger("spmd").addFilter(lambda record: SAID.append(record.getMessage()) or True)
 
 
 def made(rounds=1, mesh=mesh, **options):
@@ -111,6 +115,21 @@ def count_compilations():
             counts.append(compilations())
 
 
+def draw_random_numbers():
+    """Stage 1 has more programs to a step, each of which moves its seed on."""
+    (part,), pipeline = made()
+    inside, outside = [], []
+    part.register_forward_pre_hook(lambda *_: inside.append(torch.rand((), device="xla")))
+    part.register_forward_hook(lambda *_: torch_xla.sync() if STAGE == 1 else None)
+    torch_xla.manual_seed(0)
+    tokens, labels = (rows.to("xla") for rows in rows_at(0))
+    for _ in range(2):
+        pipeline.evaluate(tokens, target=labels, mask=None)
+        outside.append(torch.rand((), device="xla"))
+    results["drawn inside"] = [one.item() for one in inside]
+    results["drawn outside"] = [one.item() for one in outside]
+
+
 @contextlib.contextmanager
 def refusal(name):
     try:
@@ -122,9 +141,10 @@ def refusal(name):
 def misuse():
     def step_with(size=BATCH_SIZE, change=lambda labels: labels, call="step", **options):
         _, batch, mask = next(iter(Loader(data, mesh, size, **options)))
-        getattr(made()[1], call)(batch["tokens"], target=change(batch["labels"]), mask=mask)
+        getattr(pipeline, call)(batch["tokens"], target=change(batch["labels"]), mask=mask)
 
-    is_odd = STAGE == 1
+    is_odd, pipeline = STAGE == 1, made()[1]
+    step_with()  # So no mistake is in the first batch.
     attempts = {
         "mean": lambda: mean_over_islands(1.0),
         "diloco": lambda: DiLoCo(Part(0, 1), every=2),
@@ -144,6 +164,18 @@ def misuse():
     for name, attempt in attempts.items():
         with refusal(name):
             attempt()
+
+
+def fail_in_a_step_and_go_on():
+    """Stage 0 fails too, once it has sent a microbatch, or it would wait for stage 1."""
+    (part,), pipeline = made()
+    calls = [None] if STAGE == 0 else []
+    part.register_forward_pre_hook(lambda *_: calls.pop())
+    _, batch, mask = next(iter(Loader(data, mesh, BATCH_SIZE)))
+    with contextlib.suppress(RuntimeError):
+        pipeline.step(batch["tokens"], target=batch["labels"], mask=mask)
+    with refusal("going on"):
+        pipeline.step(batch["tokens"], target=batch["labels"], mask=mask)
 
 
 def own_folder(name):
@@ -169,8 +201,10 @@ def after(name, mishap=None, states=None, metrics=None, step=None, **options):
     if mishap and STAGE == 1 and dist.get_rank() == 0:
         mishap(own_folder(name))
     dist.barrier()
+    SAID.clear()
     with refusal(name), Checkpointer(FOLDER / name, every=1, keep=None) as checkpoints:
         state, start = checkpoints.restore(state_at(-1), step=step)
+        results[f"{name} said"] = SAID.copy()
         value = state["w"].cpu()[0].item() - 10 * STAGE
         checkpoints.save(5, state_at(5))
         checkpoints.wait()
@@ -178,13 +212,14 @@ def after(name, mishap=None, states=None, metrics=None, step=None, **options):
 
 
 def keep_checkpoints():
+    (FOLDER / "whole/stage-0-of-7").mkdir(parents=True, exist_ok=True)  # It never saved.
     after("whole", keep=1)
     after("uncommitted", lambda folder: (folder / "2/commit.json").unlink())
     after("damaged", lambda folder: os.truncate(folder / "2/outline.pt", 10))
     after("nan", states=lambda at: state_at(float("nan") if at else 0), keep=1)
     after("best", metrics=[2.0, 1.0, 3.0], step="best", keep=1)
     after("lost", shutil.rmtree)
-    (FOLDER / "other/stage-0-of-7").mkdir(parents=True, exist_ok=True)
+    (FOLDER / "other/stage-0-of-7/9").mkdir(parents=True, exist_ok=True)
     with refusal("other"):
         Checkpointer(FOLDER / "other")
     with refusal("metric"), Checkpointer(FOLDER / "metric") as checkpoints:
@@ -200,6 +235,8 @@ def keep_checkpoints():
 compare_schedules()
 split_further_and_weigh_tokens()
 count_compilations()
+draw_random_numbers()
 misuse()
 keep_checkpoints()
+fail_in_a_step_and_go_on()
 leave(FOLDER, STAGE, dist.get_rank(), results)

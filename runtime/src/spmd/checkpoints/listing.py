@@ -14,6 +14,7 @@ from spmd.checkpoints.folder import StepFolder, checkpoint_directory
 from spmd.checkpoints.reading import DamageError
 from spmd.checkpoints.resuming import BEST, checked_step
 from spmd.checkpoints.retention import ranked
+from spmd.checkpoints.stages.common import advice_on_stages
 
 _log = logging.getLogger("spmd")
 
@@ -56,7 +57,10 @@ def checkpoints_in(folder: StepFolder, describe: Callable[[int], Leaves]) -> lis
         notes, path = folder.step_notes(step), str(folder.place(step))
         return CheckpointInfo(step, path, notes.metric, notes.finite, partial(leaves, step))
 
-    return [info(step) for step in sorted(_our_steps(folder))]
+    steps = sorted(_our_steps(folder))
+    if not steps and (advice := advice_on_stages(folder)):
+        _log.warning("%s", advice)
+    return [info(step) for step in steps]
 
 
 def choose_step(folder: StepFolder, step: int | str | None) -> int:
@@ -79,7 +83,8 @@ def choose_step(folder: StepFolder, step: int | str | None) -> int:
             f"{folder.path} holds only steps {steps}, and {lacks.get(step, f'not step {step}')}"
         )
     raise FileNotFoundError(
-        f"{folder.path} holds no checkpoint; name the folder that a Checkpointer of this "
+        advice_on_stages(folder)
+        or f"{folder.path} holds no checkpoint; name the folder that a Checkpointer of this "
         "framework was given, and pass any step as step="
     )
 

@@ -32,14 +32,20 @@ def current_islands(peers: Peers) -> Islands | None:
 
 def current_stages() -> Stages | None:
     """None unless the job has islands, and the script has made them stages."""
-    return _stages[0] if _stages else None
+    return _stages[0] if _stages and _stages[0].count > 1 else None
+
+
+def has_a_pipeline() -> bool:
+    """With or without islands."""
+    return bool(_stages)
 
 
 def become_stages(peers: Peers) -> Stages:
     """For the rest of the process's life."""
     membership = Membership.of(os.environ)
     if (count := membership.islands) == 1:
-        return Stages(None, peers, 1)
+        _stages[:] = [Stages(None, peers, 1)]
+        return _stages[0]
     if membership.sizes[0] < count:
         raise ValueError(
             f"minSlices is {membership.sizes[0]}, but a Pipeline needs all {count} of its islands "

@@ -6,7 +6,8 @@ them again. All hosts of all stages make the same calls of `share` and `agree`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from spmd.islands.group import Islands
@@ -35,6 +36,7 @@ class Stages:
         self.index, self.count = islands.island if islands else 0, count
         self.stopper: Stopper | None = None
         self._own: dict[str, Parcel] = {}
+        self._failure: BaseException | None = None
         if islands:
             islands.leave_when(self._must_leave, self._leave)
 
@@ -42,6 +44,12 @@ class Stages:
         """Each stage's small JSON value, which is that of its process of rank 0."""
         if self._islands is None:
             return [value]
+        if self._failure:
+            raise RuntimeError(
+                f"island {self.index} failed in the middle of a step, where the others still wait "
+                f"for it, so it cannot go on to {topic}; let that error end the script, and all "
+                "stages will start again"
+            ) from self._failure
         said = self._islands.share(topic, [value, self._has_had_sigterm()])
         if len(said) < self.count:
             self._islands.start_over()
@@ -52,6 +60,15 @@ class Stages:
     def agree(self, topic: str, settings: Mapping[str, object]) -> None:
         """Raises DisagreementError on every host unless all stages hold the same."""
         require_alike(self.share(topic, {name: str(value) for name, value in settings.items()}))
+
+    @contextmanager
+    def passing_parcels(self) -> Iterator[None]:
+        """After an error in here, a round would wait for ever for stages that await a parcel."""
+        try:
+            yield
+        except BaseException as error:
+            self._failure = error if self._islands else None
+            raise
 
     def send(self, island: int, label: str, parcel: Parcel) -> None:
         """To this process's opposite number. It never waits."""

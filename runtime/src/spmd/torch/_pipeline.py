@@ -24,7 +24,7 @@ from spmd.rows.shares import Shares
 from spmd.torch._crossing import Crossing
 from spmd.torch._data import specs_by_path
 from spmd.torch._means import unwrapped
-from spmd.torch._stage import Microbatch, Stage, described
+from spmd.torch._stage import Microbatch, Stage, described, own_random_numbers
 from spmd.torch._start import joined
 from spmd.torch._storage import compute_everything
 
@@ -95,7 +95,6 @@ class Pipeline:
             for one, index in zip(modules, range(stages.index, total, stages.count))
         ]
         self._schedule = _made(schedule, self._own, self._count)
-        self._has_compared_rows = False
 
     def step(self, *inputs: Any, target: Any = None, mask: Any, **keywords: Any) -> float:
         """Runs a batch forward and backward, and adds to `.grad`. Every stage gets the loss.
@@ -120,19 +119,29 @@ class Pipeline:
     def _run(self, name: str, run: Callable[..., object], batch: tuple[Any, ...]) -> float:
         batch = _pytree.tree_map(unwrapped, batch)
         self._stages.agree(f"pipeline.{name}()", _settings_of(batch))
-        microbatches = self._cut(batch)
+        microbatches, checksum = self._cut(batch)
         for stage in self._own:
             stage.microbatches = microbatches
-        # The schedule would cut the batch into runs of rows, which lie on only some of the devices.
-        run(target=torch.arange(self._count))
+        with self._stages.passing_parcels(), own_random_numbers(self._stages.index):
+            # The schedule would cut the batch into runs of rows, which lie on only some devices.
+            run(target=torch.arange(self._count))
         losses = self._own[-1].losses
         loss = torch.stack(losses).sum().item() if losses else None
         for stage in self._own:
             stage.microbatches, stage.losses = [], []
-        return float(self._stages.share(f"the end of pipeline.{name}()", loss)[-1])
+        said = self._stages.share(f"the end of pipeline.{name}()", [loss, checksum])
+        if any(theirs != checksum for _, theirs in said):
+            raise DisagreementError(
+                "the stages were given different targets or masks; give each the same batch, in "
+                "the same order, and draw no random number that differs between islands"
+            )
+        return float(said[-1][0])
 
-    def _cut(self, batch: tuple[Any, ...]) -> list[Microbatch]:
-        """Each microbatch has some rows of every data shard, so no row leaves its device."""
+    def _cut(self, batch: tuple[Any, ...]) -> tuple[list[Microbatch], int]:
+        """Each has some rows of every data shard, so no row leaves its device.
+
+        With them comes a checksum of the target and the mask. Inputs may be augmented at random.
+        """
         leaves, nesting = _pytree.tree_flatten(batch)
         shards, count = self._shares.count, self._count
         check_microbatches(rows := _rows_of(leaves, batch[-1]), count, shards)
@@ -147,26 +156,22 @@ class Pipeline:
         cut = [nesting.unflatten(each) for each in zip(*map(pieces, leaves))]
         total = rows if batch[-1] is None else batch[-1].float().sum().clamp(min=1e-30)
         compute_everything()
-        if not self._has_compared_rows:
-            self._require_same_rows([(target, mask) for _, _, target, mask in cut])
-            self._has_compared_rows = True
-        return [
+        microbatches = [
             Microbatch(inputs, keywords, functools.partial(self._loss, target, mask, total, rows))
             for inputs, keywords, target, mask in cut
         ]
+        return microbatches, self._checksum([(target, mask) for _, _, target, mask in cut])
 
-    def _require_same_rows(self, targets: Any) -> None:
-        """Once, since it takes them through the host. Inputs may be augmented at random."""
-        tensors = (leaf for leaf in _pytree.tree_leaves(targets) if torch.is_tensor(leaf))
+    def _checksum(self, values: Any) -> int:
+        """Over all of this island's hosts."""
+        if self._stages.count == 1:
+            return 0
+        tensors = (leaf for leaf in _pytree.tree_leaves(values) if torch.is_tensor(leaf))
         own = 0
         for tile in self._crossing.own_tiles([one for one in tensors if one.dim()]):
             own = zlib.crc32(as_bytes(tile), own)
-        hosts = joined().peers().settle("the first batch", own, lambda each: list(each.values()))
-        if len({str(one) for one in self._stages.share("the first batch", hosts)}) > 1:
-            raise DisagreementError(
-                "the stages were given different targets or masks; give each the same batch, in "
-                "the same order, and draw no random number that differs between islands"
-            )
+        hosts = joined().peers().settle("a batch's checksum", own, lambda each: [*each.values()])
+        return zlib.crc32(str(hosts).encode())
 
     def _loss(self, target: Any, mask: Any, total: Any, rows: int, output: Any) -> torch.Tensor:
         losses: torch.Tensor = self._loss_fn(_pytree.tree_map(unwrapped, output), target)
@@ -174,7 +179,8 @@ class Pipeline:
         if not torch.is_tensor(losses) or tuple(losses.shape[: len(lead)]) != lead:
             raise ValueError(
                 f"loss_fn returned {described(losses)}, and its shape must begin with "
-                f"{list(lead)}, so that padding can be left out; pass reduction='none'"
+                f"{list(lead)}, so that padding can be left out; pass reduction='none', and undo "
+                "any flattening, as with .view_as(target)"
             )
         losses = losses.to(torch.promote_types(losses.dtype, torch.float32))
         losses = losses.reshape(*lead, -1).mean(-1)
@@ -219,7 +225,8 @@ def _rows_of(leaves: list[Any], mask: Any) -> int:
     if len(rows) != 1 or any(tensor.device.type != "xla" for tensor in tensors):
         raise ValueError(
             f"the batch is ({', '.join(map(described, leaves))}); pass tensors on the XLA device "
-            "that all have the same number of rows, as a Loader gives"
+            "that all have the same number of rows, as a Loader gives, and keep any other in the "
+            "module"
         )
     if mask is not None and not (torch.is_tensor(mask) and mask.dim()):
         raise TypeError(f"mask is {described(mask)}; use the Loader's, or None")

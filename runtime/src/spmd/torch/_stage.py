@@ -7,10 +7,13 @@ which each microbatch's work follows what it needs is free of deadlock.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+import torch_xla.core.xla_model as xm
 from torch import nn
 
 from spmd.islands.stages import Stages
@@ -105,9 +108,10 @@ class Stage:
         outputs = list(map(unwrapped, output if isinstance(output, (tuple, list)) else [output]))
         for one in outputs:
             if one is not None and not (torch.is_tensor(one) and one.device.type == "xla"):
+                among = " among its outputs" if isinstance(output, (tuple, list)) else ""
                 raise TypeError(
-                    f"stage {self.stage_index} returned {described(one)}; between stages, use a "
-                    "tensor on the XLA device, or a tuple of them"
+                    f"stage {self.stage_index} returned {described(one)}{among}; between stages, "
+                    "use a tensor on the XLA device, or one flat tuple of them"
                 )
         return outputs
 
@@ -127,6 +131,16 @@ def described(value: Any) -> str:
         return "None" if value is None else f"a {type(value).__name__}"
     place = "" if value.device.type == "xla" else f" on the {value.device.type.upper()}"
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{place}"
+
+
+@contextmanager
+def own_random_numbers(island: int) -> Iterator[None]:
+    """Stages with one seed would drop the same units. What the script draws must stay alike."""
+    seed = xm.get_rng_state()
+    xm.set_rng_state(random.Random(f"{seed} on island {island}").getrandbits(63))
+    yield
+    xm.set_rng_state(seed)
+    compute_everything()  # It moves the seed on.
 
 
 def _as_input(item: Item) -> Any:

@@ -19,13 +19,19 @@ from spmd.checkpoints.resuming import Search
 from spmd.checkpoints.retention import Best
 from spmd.checkpoints.sharing import first_host_does
 from spmd.checkpoints.snapshots.image import Cutter
-from spmd.checkpoints.stages.common import common_steps, folder_of_stage, require_same_stages
+from spmd.checkpoints.stages.common import (
+    common_steps,
+    folder_of_stage,
+    names_in_use,
+    require_same_stages,
+)
 from spmd.checkpoints.storage import Storage
-from spmd.islands.current import current_stages
+from spmd.islands.current import current_stages, has_a_pipeline
 from spmd.islands.stages import Stages, require_alike
 from spmd.loop.notice import SignalNotice
 from spmd.loop.training import TrainingLoop
 from spmd.peers.group import Peers
+from spmd.wording import name_some
 
 
 def own_directory(directory: str) -> str:
@@ -34,7 +40,7 @@ def own_directory(directory: str) -> str:
 
 
 class StageCheckpointer(IslandCheckpointer):
-    """Unless the islands are stages, it adds nothing."""
+    """Unless the script has made a Pipeline, it adds nothing."""
 
     def __init__(
         self,
@@ -49,7 +55,9 @@ class StageCheckpointer(IslandCheckpointer):
         self._stages = stages = current_stages()
         self._all_stop = False
         if stages:
-            _require_fit(stages, storage.folder, peers, snapshot_every)
+            _require_fit(stages, snapshot_every)
+        if has_a_pipeline():
+            _require_same_stages(stages, storage.folder, peers)
         super().__init__(storage, peers, loop, every, None, snapshot_every, cutter, rules)
         if stages:
             storage.folder.counts_up_to, stages.stopper = -1, self
@@ -130,7 +138,7 @@ class StageCheckpointer(IslandCheckpointer):
         super()._let_go()
 
 
-def _require_fit(stages: Stages, folder: StepFolder, peers: Peers, snapshots: int | None) -> None:
+def _require_fit(stages: Stages, snapshots: int | None) -> None:
     if snapshots is not None:
         raise ValueError(
             f"snapshot_every is {snapshots}, but the stages of a Pipeline resume only from "
@@ -141,9 +149,12 @@ def _require_fit(stages: Stages, folder: StepFolder, peers: Peers, snapshots: in
             "two Checkpointers cannot be open on the stages of a Pipeline; put all that is to be "
             "saved in one state"
         )
-    above = folder.path.parent
-    names = first_host_does(peers, "the stages' folders", lambda: sorted(folder.names(above)))
-    require_same_stages(above, names, stages.count)
+
+
+def _require_same_stages(stages: Stages | None, folder: StepFolder, peers: Peers) -> None:
+    given, count = (folder.path.parent, stages.count) if stages else (folder.path, 1)
+    names = first_host_does(peers, "the stages' folders", lambda: names_in_use(folder, given))
+    require_same_stages(given, names, count)
 
 
 class _Search(Search):
@@ -158,8 +169,8 @@ class _Search(Search):
         *,
         wants_finite: bool,
     ) -> None:
-        self._common = common_steps(stages.share("checkpoints.restore()", own))
-        self._stages, self._own = stages, own
+        self._stages, self._steps_of_stage = stages, stages.share("checkpoints.restore()", own)
+        self._common = common_steps(self._steps_of_stage)
         super().__init__(folder.with_only(self._common), peers, wants_finite=wants_finite)
 
     def begin(self, latest: int | None, wanted: int | str | None, *, once: bool) -> None:
@@ -167,8 +178,19 @@ class _Search(Search):
         self._stages.agree("a restore", {"the step to restore": self.step})
 
     def left_behind(self, found: Found | None) -> dict[int, str]:
-        later = (step for step in self._own if found is None or step > found.step)
+        own = self._steps_of_stage[self._stages.index]
+        later = (step for step in own if found is None or step > found.step)
         return {**dict.fromkeys(later, "incomplete"), **super().left_behind(found)}
+
+    def explain(self, found: Found | None) -> str:
+        why, newest = super().explain(found), max(set().union(*self._steps_of_stage), default=None)
+        lacking = [f"stage {i}" for i, own in enumerate(self._steps_of_stage) if newest not in own]
+        if newest is None or not lacking or self.is_exact:
+            return why
+        missing = f"checkpoint {newest} is missing from the folder of {name_some(lacking)}"
+        start = f"Resuming from step {found.step}" if found else "Starting over"
+        self._say(f"{missing}, so it does not count. {start}")
+        return "; ".join(filter(None, [missing, why]))
 
     def _read(self, step: int, read: Callable[[int], Read]) -> Found:
         damage = ""

@@ -1,4 +1,4 @@
-"""Where each stage keeps its checkpoints, and which of them count. No I/O.
+"""Where each stage keeps its checkpoints, and which of them count.
 
 The folders' names are a stored format.
 """
@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from spmd.checkpoints.folder import newest_first
+from spmd.checkpoints.folder import StepFolder, newest_first
 from spmd.checkpoints.reading import DamageError
 from spmd.wording import count, name_some
 
@@ -17,6 +18,22 @@ _NAME = re.compile(r"stage-\d+-of-(\d+)")
 
 def folder_of_stage(directory: str, stage: int, stages: int) -> str:
     return f"{directory.rstrip('/')}/stage-{stage}-of-{stages}"
+
+
+def names_in_use(folder: StepFolder, place: Any) -> list[str]:
+    """The names in `place`, but for the folders of stages that never began a checkpoint."""
+    names = sorted(folder.names(place))
+    return [n for n in names if not _NAME.fullmatch(n) or newest_first(folder.names(place / n))]
+
+
+def advice_on_stages(folder: StepFolder) -> str:
+    """For a reader that finds no step. It is empty unless stages have saved in this folder."""
+    if found := list(filter(_NAME.fullmatch, names_in_use(folder, folder.path))):
+        return (
+            f"{folder.path} holds the stages of a Pipeline, each in a folder of its own; name one "
+            f"of those, such as {folder.path / found[0]}"
+        )
+    return ""
 
 
 def require_same_stages(directory: object, names: Collection[str], stages: int) -> None:
