@@ -35,7 +35,7 @@ REFUSALS = {
     "lost": r"DamageError: no step is in every stage's .* \[0, 1, 2\], stage 1 has \[\]",
     "metric": r"DisagreementError: .* its metric: 0.0 \(island 0\) against 1.0",
     "other": "ValueError: .* holds a run of 7 stages, and this one has 2",
-    "going on": r"RuntimeError: island \d failed in the middle of a step.* let that error end",
+    "going on": r"RuntimeError: island . failed in the middle of a step .*IndexError.* let that",
 }
 
 
@@ -94,6 +94,9 @@ class TestOnTwoIslandsOfTwoHosts:
     def test_each_stage_resumes_its_own_state_and_keeps_no_more_than_it_is_told(self, stages):
         expected = {"kept": ["2"], "resumed": [3, 2], "left": ["2", "5"]}
         assert everywhere(stages, "whole") == expected
+
+    def test_stages_that_export_to_one_folder_do_not_replace_each_other(self, stages):
+        assert of_all(stages, "exported") == [[2, 2], [2, 2], [12, 12], [12, 12]]
 
     def test_a_save_that_one_stage_or_a_person_asks_for_is_made_on_all(self, stages):
         assert everywhere(stages, "forced") == [False, True, False]

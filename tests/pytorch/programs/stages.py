@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch_xla
 import torch_xla.debug.metrics as metrics
+from safetensors.torch import load_file
 
 from spmd.islands import group
 from spmd.torch import (
@@ -20,6 +21,7 @@ from spmd.torch import (
     Loader,
     Pipeline,
     data_shard,
+    export_safetensors,
     feed,
     make_mesh,
     mean_over_islands,
@@ -230,6 +232,8 @@ def keep_checkpoints():
             (FOLDER / "asked/spmd-save-now").touch()
         results["asked"] = next(at for at in itertools.count(3) if checkpoints.save(at, {}))
     results["asked and kept"] = listed("asked")
+    export_safetensors(state_at(2), FOLDER / "exported")
+    results["exported"] = load_file(own_folder("exported") / "model.safetensors")["w"].tolist()
 
 
 compare_schedules()

@@ -44,12 +44,12 @@ class Stages:
         """Each stage's small JSON value, which is that of its process of rank 0."""
         if self._islands is None:
             return [value]
-        if self._failure:
+        if error := self._failure:
             raise RuntimeError(
-                f"island {self.index} failed in the middle of a step, where the others still wait "
-                f"for it, so it cannot go on to {topic}; let that error end the script, and all "
-                "stages will start again"
-            ) from self._failure
+                f"island {self.index} failed in the middle of a step ({type(error).__name__}: "
+                f"{error}). The others still wait for it there, so it cannot go on to {topic}; let "
+                "that error end the script"
+            ) from error
         said = self._islands.share(topic, [value, self._has_had_sigterm()])
         if len(said) < self.count:
             self._islands.start_over()

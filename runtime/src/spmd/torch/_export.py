@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from spmd.checkpoints.export_plan import FILE_BYTES
 from spmd.checkpoints.exporting import Model, export, small_files
 from spmd.checkpoints.listing import named_directory
+from spmd.checkpoints.stages.checkpointer import own_directory
 from spmd.torch import _state
 from spmd.torch._folder import Folder
 from spmd.torch._start import joined
@@ -34,6 +35,7 @@ def export_safetensors(
     """Write a model for `from_pretrained`. Every host must call it, and none holds it whole.
 
     It replaces an earlier export in the folder, and refuses to replace anything else.
+    Each stage of a Pipeline writes to a folder of its own in `folder`, such as `stage-0-of-2`.
 
     Args:
       model: a module, which may be wrapped by FSDPv2 and by PEFT, or a dict of tensors.
@@ -49,7 +51,7 @@ def export_safetensors(
 
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ValueError(f"dtype is {dtype!r}; use a floating-point one, such as torch.bfloat16")
-    store = Folder(named_directory("folder", folder))
+    store = Folder(own_directory(named_directory("folder", folder)))
 
     def dtype_of(weight: Weight) -> torch.dtype:
         return dtype if dtype and weight.like.is_floating_point() else weight.like.dtype
