@@ -41,6 +41,10 @@ def scanned(weights, x, layer=block):
     return jax.lax.scan(lambda x, one: (layer(one, x), None), x, weights)[0]
 
 
+# It keeps for the backward pass what `pipeline` keeps.
+sparing = jax.checkpoint(scanned, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False)
+
+
 class Model:
     def __init__(self, stages, microbatches, layers, width, rows, context, rounds=1, data=1):
         self.mesh = make_mesh({"stage": stages, "data": data})
@@ -78,7 +82,7 @@ class Model:
             return self.step(forward)
         return self.step(forward, P(None, "stage"), (self.rounds, self.layers // self.rounds))
 
-    def by_hand(self):
+    def by_hand(self, layers):
         """GPipe as it is usually written, with every axis manual."""
         last = self.stages - 1
 
@@ -87,7 +91,7 @@ class Model:
             parts = x.reshape(self.microbatches, -1, *x.shape[1:])
 
             def tick(received, fresh):
-                y = scanned(weights, jnp.where(stage == 0, fresh, received))
+                y = layers(weights, jnp.where(stage == 0, fresh, received))
                 return jax.lax.ppermute(y, "stage", [(s, s + 1) for s in range(last)]), y
 
             nothing = jnp.zeros_like(parts[0])
@@ -98,13 +102,10 @@ class Model:
 
     def with_no_bubble(self):
         """Each stage puts all the microbatches through its layers, and waits for no other."""
-        # It keeps for the backward pass what `pipeline` does, since that is no part of the bubble.
-        policy = jax.checkpoint_policies.dots_saveable
-        each = jax.checkpoint(scanned, policy=policy, prevent_cse=False)
 
         def on_a_stage(weights, x):
             parts = x.reshape(self.microbatches, -1, *x.shape[1:])
-            return jax.lax.map(lambda part: each(weights, part), parts)
+            return jax.lax.map(lambda part: sparing(weights, part), parts)
 
         return self.step(self.manual(on_a_stage, P(("stage", "data"))))
 
@@ -177,7 +178,8 @@ def main(measure, setting):
     init()
     model = Model(**json.loads(setting))
     if measure == "step":
-        steps = same_loss({"ours": model.ours(), "baseline": model.by_hand()})
+        steps = same_loss({"ours": model.ours(), "baseline": model.by_hand(sparing)})
+        steps["keeping all"] = model.by_hand(scanned)
         if model.mesh.shape["data"] > 1:
             steps["unreplicated"] = model.ours(axes="batch_axes")
         report(**in_turns(steps))

@@ -31,15 +31,15 @@ def median(samples):
 
 
 def step():
-    _table.head("Mesh", "Microbatches", "`pipeline`", "By hand", "Ratio")
+    _table.head("Mesh", "Microbatches", "`pipeline`", "By hand", "By hand, same policy", "Ratio")
     for stages, data, microbatches in ((2, 1, 4), (2, 1, 16), (4, 1, 8), (2, 2, 8)):
         samples = run("step", stages=stages, data=data, microbatches=microbatches)
-        by_hand = median(samples.pop("baseline"))
+        by_hand = [median(samples.pop(method)) for method in ("keeping all", "baseline")]
         mesh = f"stage={stages}" + f" x data={data}" * (data > 1)
         for method, time in zip(samples, map(median, samples.values()), strict=True):
             name = mesh if method == "ours" else "The same, without `replica_axes`"
-            times = map(_table.seconds, (time, by_hand))
-            _table.row(name, microbatches, *times, _table.ratio(time, by_hand))
+            times = map(_table.seconds, (time, *by_hand))
+            _table.row(name, microbatches, *times, _table.ratio(time, min(by_hand)))
 
 
 def bubble():
