@@ -31,15 +31,18 @@ def median(samples):
 
 
 def step():
-    _table.head("Mesh", "Microbatches", "`pipeline`", "By hand", "By hand, same policy", "Ratio")
-    for stages, data, microbatches in ((2, 1, 4), (2, 1, 16), (4, 1, 8), (2, 2, 8)):
-        samples = run("step", stages=stages, data=data, microbatches=microbatches)
+    titles = ("`pipeline`", "By hand", "By hand, same policy", "Ratio")
+    _table.head("Mesh", "Microbatches", "Tokens in each, on a device", *titles)
+    sizes = ((2, 1, 4, 2), (2, 1, 16, 2), (4, 1, 8, 2), (2, 1, 4, 8), (4, 1, 8, 8), (2, 2, 8, 2))
+    for stages, data, microbatches, rows in sizes:
+        samples = run("step", stages=stages, data=data, microbatches=microbatches, rows=rows)
+        parts = microbatches, f"{rows * MODEL['context']:,}"
         by_hand = [median(samples.pop(method)) for method in ("keeping all", "baseline")]
         mesh = f"stage={stages}" + f" x data={data}" * (data > 1)
         for method, time in zip(samples, map(median, samples.values()), strict=True):
             name = mesh if method == "ours" else "The same, without `replica_axes`"
             times = map(_table.seconds, (time, *by_hand))
-            _table.row(name, microbatches, *times, _table.ratio(time, min(by_hand)))
+            _table.row(name, *parts, *times, _table.ratio(time, min(by_hand)))
 
 
 def bubble():
