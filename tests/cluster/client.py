@@ -8,6 +8,7 @@ import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.cluster.labels import in_v5e_8, relabel
 from tests.jobs import eventually, manifest
 from tests.kubernetes_requests import Requests
 from tests.testcluster import images, pki
@@ -58,18 +59,12 @@ class Cluster(Requests):
     @contextlib.contextmanager
     def two_host_pools(self):
         """The four TPU nodes, relabelled as two pools of v5e-8. Gives the spec of a job for one."""
-
-        def label(node, labels):
-            self.send("PATCH", f"/api/v1/nodes/{node.name}", {"metadata": {"labels": labels}})
-
-        for index, node in enumerate(TPU_NODES):
-            pool = {"cloud.google.com/gke-nodepool": f"v5e-8-{index // 2}"}
-            label(node, pool | {"cloud.google.com/gke-tpu-topology": "2x4"})
+        names = [node.name for node in TPU_NODES]
+        relabel(self, {name: in_v5e_8(f"v5e-8-{index // 2}") for index, name in enumerate(names)})
         try:
             yield {"accelerator": "v5e-8", "devicesPerHost": 4}
         finally:
-            for node in TPU_NODES:
-                label(node, TPU_POOL_LABELS)
+            relabel(self, dict.fromkeys(names, TPU_POOL_LABELS))
 
     def operators(self):
         return self.get(f"/api/v1/namespaces/{OPERATOR_NAMESPACE}/pods")["items"]

@@ -2,6 +2,7 @@
 
 import socket
 
+from tests.cluster.labels import relabel
 from tests.cluster.network import cut_off
 from tests.cluster.obedient import OBEDIENT, finished, running
 from tests.jobs import eventually, script
@@ -97,14 +98,30 @@ def test_a_maintenance_label_alone_makes_a_job_save_and_keeps_its_pod_off_the_no
     running(job, namespace, 0, 1)
     label = "cloud.google.com/active-node-maintenance"
     # It is the only node that takes this job.
-    cluster.run("kubectl", "label", "node", "plain", f"{label}=ONGOING")
+    relabel(cluster, {"plain": {label: "ONGOING"}})
     try:
         job.reaches("Restarting", reason="Unschedulable")
         assert (namespace.folder / "saved0.0").exists()
     finally:
-        cluster.run("kubectl", "label", "node", "plain", f"{label}-")
+        # The waiting pod must not reach the kubelet before this change does.
+        namespace.kubectl("cordon", "plain")
+        relabel(cluster, {"plain": {label: None}})
+        namespace.kubectl("uncordon", "plain")
     running(job, namespace, 1, 1)
     assert causes(finished(job, namespace)) == [("Infrastructure", "Maintenance", 0, 0)]
+
+
+def test_a_pod_that_its_kubelet_refuses_is_replaced_for_nothing(cluster, namespace):
+    template = namespace.template(nodeSelector={"example.com/absent": "true"})
+    job = namespace.submit(command=OBEDIENT, restart={"maxRestarts": 0}, template=template)
+    job.reaches(reason="NoSuchPool")
+    uids = job.uids()
+    # As a scheduler does that knows of a label before the kubelet.
+    binding = {"metadata": {"name": "job-0-0"}, "target": {"name": "plain"}}
+    cluster.send("POST", f"{job.pod_path('0-0')}/binding", binding)
+    status = job.reaches(reason="NoSuchPool", attempt=1)
+    assert replaced(uids, job.uids()) == ["0-0"]
+    assert (status["restarts"], causes(status)) == (0, [("Infrastructure", "NodeAffinity", 0, 0)])
 
 
 def test_a_deadline_gives_time_to_save_and_the_job_is_deleted_after_its_time(cluster, namespace):

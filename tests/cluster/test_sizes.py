@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.labels import in_v5e_8, relabel
 from tests.cluster.network import partitioned
 from tests.cluster.obedient import finished
-from tests.cluster.pools import POOL
 from tests.jobs import eventually, script
 from tests.kubernetes_requests import Workloads
 from tests.testcluster import images
@@ -28,29 +28,24 @@ TELLS_ITS_PLACE = script(r"""
 @pytest.fixture
 def three_pools(cluster):
     """Each is one node with room for both hosts of a v5e-8. Gives the spec of a job for them."""
+    names = [node.name for node in TPU_NODES[:3]]
 
-    def make(node, labels, chips):
-        path, room = f"/api/v1/nodes/{node.name}", {"google.com/tpu": str(chips)}
-        cluster.send(
-            "PATCH", path, {"metadata": {"labels": labels}, "spec": {"unschedulable": None}}
-        )
-        cluster.send("PATCH", f"{path}/status", {"status": {"capacity": room}})
-
-    def wait_for_the_kubelets(chips):
-        paths = [f"/api/v1/nodes/{node.name}" for node in TPU_NODES[:3]]
-        room = ("google.com/tpu", str(chips))
+    def make(labels_by_node, chips):
+        paths, room = [f"/api/v1/nodes/{name}" for name in names], {"google.com/tpu": str(chips)}
+        for path in paths:
+            cluster.send("PATCH", path, {"spec": {"unschedulable": None}})
+            cluster.send("PATCH", f"{path}/status", {"status": {"capacity": room}})
         eventually(
-            lambda: all(room in cluster.get(p)["status"]["allocatable"].items() for p in paths)
+            lambda: all(
+                room.items() <= cluster.get(path)["status"]["allocatable"].items() for path in paths
+            )
         )
+        # Last, since a kubelet that knows the labels then knows the earlier changes too.
+        relabel(cluster, labels_by_node)
 
-    for node in TPU_NODES[:3]:
-        labels = {POOL: node.name, "cloud.google.com/gke-tpu-topology": "2x4"}
-        make(node, labels, 2 * CHIPS_PER_NODE)
-    wait_for_the_kubelets(2 * CHIPS_PER_NODE)
+    make({name: in_v5e_8(name) for name in names}, 2 * CHIPS_PER_NODE)
     yield {"accelerator": "v5e-8", "devicesPerHost": 4, "slices": 3}
-    for node in TPU_NODES[:3]:
-        make(node, TPU_POOL_LABELS, CHIPS_PER_NODE)
-    wait_for_the_kubelets(CHIPS_PER_NODE)
+    make(dict.fromkeys(names, TPU_POOL_LABELS), CHIPS_PER_NODE)
 
 
 def resizes(status):
