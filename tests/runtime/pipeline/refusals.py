@@ -1,5 +1,6 @@
 """What a pipeline refuses, and the fix that it names. It needs eight devices."""
 
+import functools
 import re
 
 import jax
@@ -8,7 +9,16 @@ import pytest
 from jax.sharding import AxisType
 
 from spmd.jax import pipeline
-from tests.runtime.pipeline.models import batch, mesh_of, mlp, on_stages, put, stack
+from tests.runtime.pipeline.models import (
+    assert_close,
+    batch,
+    mesh_of,
+    mlp,
+    normal,
+    on_stages,
+    put,
+    stack,
+)
 
 IN_ROUNDS = jax.tree.map(lambda w: w.reshape(2, 3, *w.shape[1:]), stack(6))
 
@@ -50,6 +60,29 @@ def test_a_mistake_is_refused_with_its_fix(changes, words):
     call = {"layer": mlp, "params": stack(), "x": batch(), "mesh": mesh, "microbatches": 4}
     with pytest.raises((ValueError, TypeError), match=re.escape(words)):
         pipeline(**call | changes)
+
+
+@pytest.mark.parametrize("hidden", [16, 36], ids=["square", "oblong"])
+@pytest.mark.parametrize("kind", [list, dict])
+def test_layers_that_are_not_stacked_get_a_fix_that_works(kind, hidden):
+    layers = [
+        {"up": normal(16, hidden, seed=i, scale=0.2), "down": normal(hidden, 16, scale=0.2)}
+        for i in range(4)
+    ]
+    params = layers if kind is list else {f"layer_{i}": one for i, one in enumerate(layers)}
+    x, mesh = normal(8, 16), mesh_of(stage=2)
+    with pytest.raises(Exception, match="The 4 entries of params have the same shapes") as raised:
+        pipeline(mlp, params, x, mesh, microbatches=2)
+    fix = raised.value.__notes__[-1].partition("order: ")[2]
+    stacked = eval(fix, {"jax": jax, "jnp": jax.numpy, "params": params})
+    wanted = functools.reduce(lambda x, weights: mlp(weights, x), layers, x)
+    assert_close(pipeline(mlp, stacked, x, mesh, microbatches=2), wanted)
+
+
+def test_a_stack_whose_entries_differ_is_not_said_to_be_unstacked():
+    with pytest.raises(KeyError) as raised:
+        pipeline(lambda w, x: w["gate"], stack(), batch(), mesh_of(stage=2), microbatches=2)
+    assert "entries of params" not in str(getattr(raised.value, "__notes__", ""))
 
 
 def test_explicit_axes_say_by_themselves_how_the_rows_are_split():

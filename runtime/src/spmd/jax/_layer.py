@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +28,31 @@ def require_stateless(params: Any) -> None:
     for path, node in jax.tree.leaves_with_path(params, lambda node: type(node).__name__ in _STATE):
         if fault := _STATE.get(type(node).__name__):
             raise ValueError(f"params{keystr(path)} is {fault}")
+
+
+@contextlib.contextmanager
+def naming_unstacked(params: Any) -> Iterator[None]:
+    """Adds the likely fix to an error, if params seems to have an entry for each layer.
+
+    That is no ground to refuse it: a stack's own entries, such as q, k and v, may be alike too.
+    """
+    try:
+        yield
+    except Exception as error:
+        is_keyed = isinstance(params, Mapping)
+        entries = list(params.values()) if is_keyed else params
+        if isinstance(entries, (list, tuple)) and _are_alike(entries):
+            error.add_note(
+                f"The {len(entries)} entries of params have the same shapes. If each is one layer, "
+                "stack them in the layers' order: jax.tree.map(lambda *w: jnp.stack(w), "
+                f"*params{'.values()' * is_keyed})"
+            )
+        raise
+
+
+def _are_alike(trees: Sequence[Any]) -> bool:
+    shapes = [jax.tree.map(np.shape, tree) for tree in trees]
+    return len(shapes) > 1 and all(shape == shapes[0] for shape in shapes)
 
 
 def opened(

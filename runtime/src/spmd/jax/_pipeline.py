@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import keystr
 
-from spmd.jax._layer import require_stateless
+from spmd.jax._layer import naming_unstacked, require_stateless
 from spmd.jax._staged import StageAxes, names_in
 from spmd.jax._ticks import Remat, Ticks
 from spmd.layout.stages import Timetable
@@ -69,7 +69,6 @@ def pipeline(
     over, copied = _row_axes(batch_axes, replica_axes, mesh, axis, x)
     table.check_batch(rows, math.prod(mesh.shape[name] for name in over))
     require_stateless(params)
-    table.check_layers(_count_layers(params, table.rounds, axis))
     ticks = Ticks(StageAxes(mesh, axis, copied), table, remat, over)
 
     # Every microbatch takes rows from every data shard, so no row moves to another device.
@@ -84,7 +83,9 @@ def pipeline(
         inputs, extras = jax.tree.map(cut, (x, extras))
         return jax.tree.map(join, ticks.run(layer, params, inputs, extras, key))
 
-    result: X = run(params, x, extras, key)
+    with naming_unstacked(params):
+        table.check_layers(_count_layers(params, table.rounds, axis))
+        result: X = run(params, x, extras, key)
     return result
 
 
